@@ -1,0 +1,173 @@
+"""The protocols and value types through which data, engines, models and the driver meet."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats: TypeAlias = NDArray[np.float64]
+Ints: TypeAlias = NDArray[np.integer[Any]]
+Flags: TypeAlias = NDArray[np.bool_]
+
+Answer = TypeVar("Answer")
+Fit = TypeVar("Fit")
+Fit_co = TypeVar("Fit_co", covariant=True)
+
+
+class QuorumError(RuntimeError):
+    """Too few shards gave a usable reply for the fit to be trusted."""
+
+
+class QuorumWarning(UserWarning):
+    """Something that the user should know about a fit: rows or shards left out, an exact fit."""
+
+
+class BadReply(Exception):
+    """A reply that no honest shard could have sent."""
+
+
+@dataclass(frozen=True)
+class Block:
+    """Encoded rows. The arrays may be the user's own, whole: `rows` says which ones are meant."""
+
+    numbers: NDArray[np.floating[Any]]  # (N, n_numbers), float32 or float64, in any memory order
+    codes: NDArray[np.int32]  # (N, n_categories), each cell's level; -1 is missing
+    targets: Floats  # (N, n_targets); a class is its index, and NaN is missing
+    weights: Floats | None  # (N,), not negative; None counts each row once
+    rows: NDArray[np.intp]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The shape of every block of one fit."""
+
+    n_numbers: int
+    n_levels: tuple[int, ...] = ()  # one count a category column
+    n_targets: int = 0
+    precision: float = float(np.finfo(np.float64).eps)  # relative rounding of the stored cells
+
+
+class Shard(Protocol):
+    """The rows that one node holds. It pickles, and loads its rows where it is asked."""
+
+    def blocks(self) -> Iterator[Block]:
+        """Yield all rows in order, a bounded number at a time."""
+
+    def sample(self, size: int, seed: int) -> Block:
+        """Return up to `size` rows spread over the shard, the same ones however it is stored."""
+
+
+class Question(Protocol[Answer]):
+    """What one round asks of every shard. It pickles, and its answer is a small summary."""
+
+    def __call__(self, shard: Any) -> Answer:
+        """Compute the answer, where the shard's rows are."""
+
+    def screen(self, answer: Answer, n_rows: int | None) -> None:
+        """Raise if no honest shard of `n_rows` rows could have answered so.
+
+        Any exception counts, so a screen need not guard against answers of the wrong type.
+        """
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What came back from one shard."""
+
+    status: Literal["ok", "failed", "late"]
+    answer: Any = None
+    error: BaseException | None = None
+
+
+class Engine(Protocol):
+    """Runs a function on shards. It knows no model."""
+
+    def map(
+        self,
+        task: Callable[[Any], Any],
+        shards: Mapping[int, Any],
+        timeout: float | None,
+        on_reply: Callable[[], None],
+    ) -> dict[int, Reply]:
+        """Return one reply a shard, under the same keys. A shard's fault never raises."""
+
+    def close(self) -> None:
+        """Release what the engine started, without waiting for stalled work."""
+
+
+@dataclass(frozen=True)
+class Answers(Generic[Answer]):
+    """The screened answers of one round, in shard order whatever their order of arrival."""
+
+    shards: list[int]  # the position of each shard that answered
+    values: list[Answer]
+    n_rows: Floats  # each one's size, incomplete rows included
+    verified: bool  # False when those sizes rest on the shards' own word
+
+
+class Panel(Protocol):
+    """The shards of one fit, as something to put questions to."""
+
+    def ask(self, question: Question[Answer], stage: str) -> Answers[Answer]:
+        """Run one round."""
+
+    def seat(self, shards: Mapping[int, Any], n_rows: Mapping[int, int] | None) -> None:
+        """Say what later rounds run on, by position, and the sizes if they are known."""
+
+    def exclude(self, shard: int, reason: str) -> None:
+        """Mark a shard as failed and ask it nothing more."""
+
+
+@dataclass(frozen=True)
+class Tally:
+    """How one shard's rows fared under the final fit."""
+
+    n_rows: int  # fitted rows, outliers included
+    n_missing: int  # rows left out for a missing or infinite value
+    n_outliers: int
+    mask: NDArray[np.uint8] | None = None  # packed outlier flags, only for data in memory
+
+
+@dataclass(frozen=True)
+class Outcome(Generic[Fit]):
+    """A finished fit, and what it says about each shard (by position)."""
+
+    fit: Fit
+    tallies: Mapping[int, Tally]
+    rejected: Mapping[int, str] = field(default_factory=dict)  # set aside, with the reason
+    notes: Sequence[str] = ()  # what the user must be told, in plain words
+
+
+class Model(Protocol[Fit_co]):
+    """The coordinator's side of one fit. Each step reads a round's answers and asks the next."""
+
+    def survey(self) -> Question[Any]:
+        """Ask where each column lies and how widely it spreads."""
+
+    def propose(self, surveys: Answers[Any]) -> Question[Any]:
+        """Agree on a shared frame, and ask each shard for a high-breakdown fit in it."""
+
+    def fuse(self, proposals: Answers[Any]) -> None:
+        """Adopt the median (or mean) of the proposals: the paper's Algorithm 1."""
+
+    def nominate(self, proposals: Answers[Any]) -> Question[Any]:
+        """Choose candidates, and ask each shard to score them."""
+
+    def elect(self, ballots: Answers[Any]) -> Question[Any]:
+        """Adopt the winner, and ask for the sums that will improve it."""
+
+    def refine(self, summaries: Answers[Any]) -> Question[Any] | None:
+        """Take one step, and ask for more sums unless the estimate has settled."""
+
+    def audit(self, with_mask: bool) -> Question[Any]:
+        """Ask how each shard's rows fare under the adopted estimate."""
+
+    def conclude(self, audits: Answers[Any]) -> Outcome[Fit_co]:
+        """Return the fit in the user's units."""
+
+
+#: Told the stage, the round's number, and how many of its shards have replied out of how many.
+Progress: TypeAlias = Callable[[str, int, int, int], None]
+Labels: TypeAlias = Sequence[Hashable]

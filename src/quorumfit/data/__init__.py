@@ -1,0 +1,1 @@
+"""Turns what users bring into encoded shards."""

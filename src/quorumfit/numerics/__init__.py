@@ -1,0 +1,1 @@
+"""Kernels and the geometric median: arrays in, arrays out."""

@@ -1,0 +1,1 @@
+"""The driver, and the bookkeeping of which shards answered."""
