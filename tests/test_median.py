@@ -51,6 +51,22 @@ def test_pulls_balance_at_the_median(seed, k, d, thinness):
     assert unbalanced_pull(points, weights, geometric_median(points, weights)) < 1e-9
 
 
+@pytest.mark.parametrize("k", [3, 8, 21])
+@pytest.mark.parametrize(
+    "squeeze",
+    [1, [1, 1e-9, 1e-9, 0], np.r_[1e30, np.ones(20)][:, None], 1e300, np.eye(21, 1) + 1e-12],
+    ids=["plain", "thin", "far point", "huge", "tight majority"],
+)
+def test_median_is_the_same_when_embedded_in_many_dimensions(k, squeeze):
+    rng = np.random.default_rng(k)
+    points = (rng.normal(size=(21, 4)) * squeeze)[:k]
+    axes = np.linalg.qr(rng.normal(size=(1500, 4)))[0].T
+    tolerance = 1e-11 * np.median(np.abs(points).max(axis=1))
+    assert_allclose(
+        geometric_median(points @ axes) @ axes.T, geometric_median(points), rtol=0, atol=tolerance
+    )
+
+
 @pytest.mark.parametrize("gap", [1e-2, 1e-5, 1e-8])
 def test_median_just_beside_a_point_is_found(gap):
     # The two outer points pull with 2·cos(angle), which balances the third at 60 degrees.

@@ -8,18 +8,18 @@ conditioned, and a few passes over the points solve for a step whatever their sh
 from dataclasses import dataclass
 
 import numpy as np
-from numba import njit
 from numpy.typing import ArrayLike
 
 from quorumfit.contracts import Floats
+from quorumfit.numerics import median_kernels as kernels
 
 _EPS = float(np.finfo(np.float64).eps)
-# Lengths between the reciprocal of this and itself can be cubed without overflow.
-_HUGE = 1e80
 # The weights add up to one, so rounding alone leaves a pull of about this size.
 _BALANCED = 1e-14
 _MAX_STEPS = 200
 _MAX_CONJUGATE_STEPS = 20
+# Up to this many points, their Gram matrix costs less than the passes that it saves.
+_FEW_POINTS = 400
 
 
 def geometric_median(points: ArrayLike, weights: ArrayLike | None = None) -> Floats:
@@ -64,7 +64,7 @@ def _validate(points: ArrayLike, weights: ArrayLike | None) -> tuple[Floats, Flo
 
 def _sizes(points: Floats) -> Floats:
     """Return each row's mean absolute value, which unlike its length cannot overflow."""
-    sizes = _mean_magnitudes(points)
+    sizes = kernels.mean_magnitudes(points)
     for row in np.flatnonzero(~np.isfinite(sizes)):
         for column in np.flatnonzero(~np.isfinite(points[row])):
             value = "NaN" if np.isnan(points[row, column]) else "infinity"
@@ -120,7 +120,7 @@ class _Cloud:
         step = position if previous is None else position - previous.position
         before = self.weights if previous is None else previous.distances
         distances, pull = np.empty(len(self.points)), np.zeros(len(position))
-        sums = _add_pulls(
+        sums = kernels.add_pulls(
             self.points, self.weights, self.origin, position, step, before, distances, pull
         )
         return _Probe(position, distances, pull, *sums)
@@ -128,19 +128,19 @@ class _Cloud:
     def newton_step(self, at: _Probe, reach: float) -> Floats:
         """Solve Hessian @ step = pull, stopping at length `reach` where the objective is flat."""
         step, residual, direction = np.zeros_like(at.pull), at.pull, at.pull
-        squares = residual @ residual
+        squares = float(residual @ residual)
         enough = max(min(squares, 0.01) * squares, _BALANCED**2)
         for _ in range(_MAX_CONJUGATE_STEPS):
             bent = at.stiffness * direction
-            _subtract_radial_parts(
+            kernels.subtract_radial_parts(
                 self.points, self.weights, self.origin, at.position, direction, at.distances, bent
             )
             least_curvature = squares * _length(direction) / reach
-            curvature = direction @ bent
+            curvature = float(direction @ bent)
             size = squares / max(curvature, least_curvature)
             step += size * direction
             residual = residual - size * bent
-            previous, squares = squares, residual @ residual
+            previous, squares = squares, float(residual @ residual)
             if squares <= enough or curvature <= least_curvature:
                 break
             direction = residual + (squares / previous) * direction
@@ -162,13 +162,40 @@ def _solve(points: Floats, weights: Floats, origin: Floats) -> Floats:
     if not weights.all():
         points, weights = points[weights > 0], weights[weights > 0]
     cloud = _Cloud(points, weights, origin)
+    is_wide = 2 < len(points) <= min(_FEW_POINTS, len(origin) / 50)
+    if is_wide and (median := _solve_in_span(cloud)) is not None:
+        return median
     at = cloud.probe(np.zeros_like(origin))
-    radius = at.distances[_middle_rows(at.distances, weights)[1]]
-    if radius < 1e6 / _HUGE or not at.distances.max() < _HUGE:
+    if (radius := _safe_radius(at.distances, weights)) is None:
         return _solve_rescaled(points, weights, origin)
     if (along := _places_on_line(cloud, at.distances)) is not None:
         return _midpoint(*points[list(_middle_rows(along, weights))])
     return _descend(cloud, at, radius)
+
+
+def _safe_radius(distances: Floats, weights: Floats) -> float | None:
+    """Return the middle distance, unless the kernels' arithmetic could overflow or underflow."""
+    radius = distances[_middle_rows(distances, weights)[1]]
+    return radius if radius > 1e20 / kernels.HUGE and distances.max() < kernels.HUGE else None
+
+
+def _solve_in_span(cloud: _Cloud) -> Floats | None:
+    """Solve in the few dimensions that the points span, unless squaring has cost digits."""
+    gram = kernels.lower_gram(cloud.points, cloud.origin)
+    lengths = np.sqrt(gram.diagonal())
+    if _safe_radius(lengths, cloud.weights) is None:
+        return None
+    units = np.maximum(lengths, 1 / kernels.HUGE)  # cosines, or one far point would swamp the rest
+    values, vectors = np.linalg.eigh(gram / np.outer(units, units))
+    if values[-2] < 1e-4 * values[-1]:  # nearly a line
+        return None
+    places = np.ascontiguousarray(lengths[:, None] * vectors * np.sqrt(values.clip(0)))
+    median = _solve(places, cloud.weights, np.zeros(len(places)))
+    distances = np.linalg.norm(places - median, axis=1)
+    if distances.min() <= 0.01 * _length(median):
+        return None
+    springs = cloud.weights / distances
+    return (springs / springs.sum()) @ cloud.points
 
 
 def _descend(cloud: _Cloud, at: _Probe, radius: float) -> Floats:
@@ -204,7 +231,7 @@ def _solve_rescaled(points: Floats, weights: Floats, origin: Floats) -> Floats:
     if unit == 0:
         return origin.copy()
     # Only its direction matters of a point so far away, so it may be brought closer.
-    scaled = offsets / np.maximum(unit, sizes / np.sqrt(_HUGE))[:, None]
+    scaled = offsets / np.maximum(unit, sizes / np.sqrt(kernels.HUGE))[:, None]
     median = _solve(scaled, weights, np.zeros_like(origin))
     for row in np.flatnonzero((scaled == median).all(axis=1)):
         return points[row].copy()
@@ -228,81 +255,3 @@ def _midpoint(a: Floats, b: Floats) -> Floats:
 
 def _length(vector: Floats) -> float:
     return float(vector @ vector) ** 0.5
-
-
-# Sums may be reordered, so that they vectorise; NaN and infinity keep their meaning.
-_kernel = njit(cache=True, nogil=True, fastmath={"reassoc", "contract"}, error_model="numpy")
-
-
-@njit(cache=True, nogil=True)
-def _offset(value: float, origin: float, position: float) -> float:
-    """Subtract in this order, which the kernels' own arithmetic would be free to change."""
-    return (value - origin) - position
-
-
-@_kernel
-def _mean_magnitudes(points: Floats) -> Floats:
-    k, d = points.shape
-    sizes = np.empty(k)
-    for i in range(k):
-        total = 0.0
-        for j in range(d):
-            total += abs(points[i, j]) * (1 / d)
-        sizes[i] = total
-    return sizes
-
-
-@_kernel
-def _add_pulls(
-    points: Floats,
-    weights: Floats,
-    origin: Floats,
-    position: Floats,
-    step: Floats,
-    before: Floats,
-    distances: Floats,
-    pull: Floats,
-) -> tuple[float, float, float]:
-    """Fill `distances` and `pull`; return a probe's hold, stiffness and gain."""
-    k, d = points.shape
-    hold = stiffness = gain = step_squares = 0.0
-    for j in range(d):
-        step_squares += step[j] * step[j]
-    for i in range(k):
-        squares = along = 0.0
-        for j in range(d):
-            offset = _offset(points[i, j], origin[j], position[j])
-            squares += offset * offset
-            along += offset * step[j]
-        distance = distances[i] = np.sqrt(squares)
-        # A difference of squares, since one far point would swamp a difference of distances.
-        gain += weights[i] * (2 * along + step_squares) / (before[i] + distance)
-        if distance < 1 / _HUGE:
-            hold += weights[i]
-            continue
-        spring = weights[i] / distance
-        stiffness += spring
-        for j in range(d):
-            pull[j] += spring * _offset(points[i, j], origin[j], position[j])
-    return hold, stiffness, gain
-
-
-@_kernel
-def _subtract_radial_parts(
-    points: Floats,
-    weights: Floats,
-    origin: Floats,
-    position: Floats,
-    direction: Floats,
-    distances: Floats,
-    out: Floats,
-) -> None:
-    """Subtract Σcᵢuᵢuᵢᵀ @ direction from `out`."""
-    k, d = points.shape
-    for i in range(k):
-        along = 0.0
-        for j in range(d):
-            along += _offset(points[i, j], origin[j], position[j]) * direction[j]
-        along *= weights[i] / distances[i] ** 3
-        for j in range(d):
-            out[j] -= along * _offset(points[i, j], origin[j], position[j])
