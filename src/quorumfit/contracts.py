@@ -1,6 +1,6 @@
 """The protocols and value types through which data, engines, models and the driver meet."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar
 
@@ -47,6 +47,7 @@ class Layout:
     n_levels: tuple[int, ...] = ()  # one count a category column
     n_targets: int = 0
     precision: float = float(np.finfo(np.float64).eps)  # relative rounding of the stored cells
+    max_weight: float = 1.0  # no row weighs more; infinite when the weights are not in view
 
 
 class Shard(Protocol):
@@ -170,4 +171,3 @@ class Model(Protocol[Fit_co]):
 
 #: Told the stage, the round's number, and how many of its shards have replied out of how many.
 Progress: TypeAlias = Callable[[str, int, int, int], None]
-Labels: TypeAlias = Sequence[Hashable]

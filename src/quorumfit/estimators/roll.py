@@ -1,0 +1,62 @@
+"""The table of shards, and what a user must be told about it."""
+
+from typing import Any, NamedTuple
+
+from quorumfit.contracts import Outcome
+from quorumfit.rounds.quorum import Quorum
+
+
+class Entry(NamedTuple):
+    """One row of `shards_`."""
+
+    rows: int
+    missing: int
+    outliers: int
+    outlier_share: float
+    status: str
+    reason: str
+
+
+COLUMNS = list(Entry._fields)
+
+
+def roll_call(n_shards: int, quorum: Quorum, outcome: Outcome[Any]) -> list[Entry]:
+    """Say what became of each shard."""
+    return [_entry(shard, n_shards, quorum, outcome) for shard in range(n_shards)]
+
+
+def _entry(shard: int, n_shards: int, quorum: Quorum, outcome: Outcome[Any]) -> Entry:
+    tally, fault = outcome.tallies.get(shard), quorum.faults.get(shard)
+    if tally is None:
+        assert fault is not None
+        return Entry(quorum.n_rows.get(shard, 0), 0, 0, float("nan"), fault.status, fault.reason)
+    share = tally.n_outliers / tally.n_rows if tally.n_rows else float("nan")
+    status, reason = "ok", f"recovered after: {fault.reason}" if fault else ""
+    if shard in outcome.rejected:
+        status, reason = "rejected", outcome.rejected[shard]
+    elif share > 0.5 and n_shards > 1:
+        status, reason = "rejected", f"{share:.0%} of its rows are outliers; only the rest count"
+    return Entry(tally.n_rows, tally.n_missing, tally.n_outliers, share, status, reason)
+
+
+def roll_notes(labels: list[Any], roll: list[Entry]) -> list[str]:
+    """Put the rows and shards that were left out into words."""
+    notes = []
+    n_missing = sum(entry.missing for entry in roll)
+    if n_missing:
+        n_rows = n_missing + sum(entry.rows for entry in roll)
+        notes.append(f"Left out {n_missing:,} of {n_rows:,} rows for a missing or infinite value.")
+    for status, verb in (
+        ("rejected", "were rejected"),
+        ("failed", "failed"),
+        ("late", "were late"),
+    ):
+        named = [
+            f"{a} ({b.reason})" for a, b in zip(labels, roll, strict=True) if b.status == status
+        ]
+        if named:
+            more = f" and {len(named) - 3} more" if len(named) > 3 else ""
+            notes.append(
+                f"{len(named)} of {len(roll)} shards {verb}: {', '.join(named[:3])}{more}."
+            )
+    return notes

@@ -1,0 +1,107 @@
+"""Shared coordinates, free of units, in which every shard presents its rows to a model."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quorumfit.contracts import Block, Flags, Floats, Shard
+from quorumfit.numerics.standardize import gather_sides, standardize
+
+#: A chunk of this many cells stays in a core's cache between the kernels that use it.
+CHUNK_CELLS = 100_000
+_NO_WEIGHTS = np.empty(0)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Standardised rows. An incomplete row has a weight of 0 and a leverage of NaN."""
+
+    z: Floats  # (m, 1 + n_numbers), led by a column of ones
+    codes: NDArray[np.int32]
+    targets: Floats
+    weights: Floats
+    leverage: Floats  # squared distance of the numbers from their centre, in scales
+
+    def take(self, rows: Any) -> "Chunk":
+        return Chunk(*(cells[rows] for cells in vars(self).values()))
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A robust centre and scale for each numeric column and each target."""
+
+    center: Floats
+    scale: Floats
+    tied: Flags  # most rows share one value, as in a dummy
+    target_center: Floats
+    target_scale: Floats
+    centered: bool = True  # False leaves the origin where it is, for fits without an intercept
+
+    @classmethod
+    def identity(cls, n_numbers: int, n_targets: int) -> "Frame":
+        tied = np.zeros(n_numbers, dtype=bool)
+        return cls(
+            np.zeros(n_numbers), np.ones(n_numbers), tied, np.zeros(n_targets), np.ones(n_targets)
+        )
+
+    def with_raw_targets(self) -> "Frame":
+        """Leave the targets as they are, as class labels must be."""
+        zeros = np.zeros_like(self.target_center)
+        return replace(self, target_center=zeros, target_scale=zeros + 1)
+
+    @property
+    def origin(self) -> Floats:
+        return self.center * self.centered
+
+    @property
+    def target_origin(self) -> Floats:
+        return self.target_center * self.centered
+
+    def chunks(self, shard: Shard, n_cells: int = CHUNK_CELLS) -> Iterator[Chunk]:
+        """Yield all of a shard's rows, in order."""
+        for block in shard.blocks():
+            yield from self.split(block, n_cells)
+
+    def split(self, block: Block, n_cells: int = CHUNK_CELLS) -> Iterator[Chunk]:
+        """Yield a block's rows, in order."""
+        # Wide rows still come in hundreds, or BLAS has too little to work with.
+        size = max(n_cells // (len(self.center) + 6), 256)
+        for start in range(0, len(block.rows), size):
+            yield self.present(block, block.rows[start : start + size])
+
+    def present(self, block: Block, rows: NDArray[np.intp]) -> Chunk:
+        """Standardise some rows of a block."""
+        n_rows = len(rows)
+        chunk = Chunk(
+            z=np.empty((n_rows, 1 + len(self.center))),
+            codes=np.empty((n_rows, block.codes.shape[1]), np.int32),
+            targets=np.empty((n_rows, block.targets.shape[1])),
+            weights=np.empty(n_rows),
+            leverage=np.empty(n_rows),
+        )
+        origin, factor, rows = self.origin, 1 / self.scale, _frozen(rows)
+        middle = (self.center - origin) * factor
+        standardize(_frozen(block.numbers), rows, origin, factor, middle, chunk.z, chunk.leverage)
+        gather_sides(
+            rows,
+            _frozen(np.ascontiguousarray(block.codes)),
+            _frozen(np.ascontiguousarray(block.targets)),
+            _frozen(_NO_WEIGHTS if block.weights is None else block.weights),
+            self.target_origin,
+            1 / self.target_scale,
+            chunk.codes,
+            chunk.targets,
+            chunk.weights,
+            chunk.leverage,
+        )
+        return chunk
+
+
+def _frozen(array: NDArray[Any]) -> NDArray[Any]:
+    """Numba compiles a kernel again for read-only arrays, so make them all so."""
+    view = array.view()
+    view.flags.writeable = False
+    return view

@@ -1,0 +1,82 @@
+"""The sample of complete, equally weighted rows on which a shard surveys, proposes and votes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quorumfit.contracts import Answers, Block, Floats, Layout, Shard
+from quorumfit.models.frame import Chunk, Frame
+from quorumfit.models.screens import require
+
+_MAX_WIDENING = 256
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Draws the same rows in every round, so that a shard on disk is read once for them."""
+
+    layout: Layout
+    size: int
+    seed: int
+
+    def draw(self, shard: Shard, frame: Frame) -> tuple[Chunk, float]:
+        """Return the sample, and its density: the shard's usable weight per row that it holds."""
+        _, chunk, picks, density = self._draw(shard, frame)
+        return chunk if picks is None else chunk.take(picks), density
+
+    def draw_raw(self, shard: Shard) -> tuple[Floats, float]:
+        """Like `draw`, but return the numbers and targets side by side, in the user's units."""
+        frame = Frame.identity(self.layout.n_numbers, self.layout.n_targets)
+        block, _, picks, density = self._draw(shard, frame)
+        rows = block.rows if picks is None else block.rows[picks]
+        return np.hstack([block.numbers[rows], block.targets[rows]]), density
+
+    def screen(self, density: float) -> None:
+        """Check a density that a shard reports."""
+        require(0 <= density <= self.layout.max_weight * (1 + 1e-9), "it claims too much weight")
+        require(density < np.inf, "it claims infinite weight")
+
+    def _draw(
+        self, shard: Shard, frame: Frame
+    ) -> tuple[Block, Chunk, NDArray[np.intp] | None, float]:
+        size = self.size
+        while True:
+            block = shard.sample(size, self.seed)
+            chunk = frame.present(block, block.rows)
+            weights = chunk.weights
+            n_usable = np.count_nonzero(weights)
+            exhausted = len(weights) < size or size >= _MAX_WIDENING * self.size
+            if exhausted or 2 * n_usable >= self.size:
+                break
+            size *= 4
+        if n_usable == 0:
+            return block, chunk, np.empty(0, np.intp), 0.0
+        density = float(weights.mean())
+        if weights.min() == weights.max() == 1:
+            return block, chunk, None, density
+        return block, chunk, _resample(weights, n_usable, self.size), density
+
+
+def _resample(weights: Floats, n_usable: int, limit: int) -> NDArray[np.intp]:
+    """Repeat each row in proportion to its weight: exactly so, for small whole weights."""
+    ends = np.cumsum(weights)
+    size = int(min(max(round(ends[-1]), n_usable), max(limit, n_usable)))
+    return np.searchsorted(ends, (np.arange(size) + 0.5) * (ends[-1] / size))
+
+
+def say(answers: Answers[Any]) -> Floats:
+    """Return the weight behind each answer, from answers that carry a `density`."""
+    return answers.n_rows * np.array([answer.density for answer in answers.values])
+
+
+def capped(weights: Floats) -> Floats:
+    """Limit weights so that shards which overstate them cannot outvote a majority of shards."""
+    return np.minimum(weights, np.median(weights[weights > 0]))
+
+
+def credited(answers: Answers[Any]) -> Floats:
+    """Return each answer's weight, capped where the sizes rest on the shards' own word."""
+    weights = say(answers)
+    return weights if answers.verified or not weights.any() else capped(weights)

@@ -1,0 +1,97 @@
+"""The first round: the shards agree on a frame from a few quantiles of each column."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from quorumfit.contracts import Answers, Floats, Shard
+from quorumfit.models.frame import Frame
+from quorumfit.models.sampling import Sampler, credited
+from quorumfit.models.screens import require, require_finite
+from quorumfit.numerics.quantiles import NORMAL_MAD, middle, sketch, weighted_median
+
+_TINY = float(np.finfo(np.float64).tiny) * 1e8  # Keeps the reciprocal of a scale finite.
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """Where one shard's numbers and targets lie."""
+
+    quantiles: Floats  # (count, n_columns)
+    gaps: Floats  # in a tied column, the typical distance of its other values; else 0
+    density: float
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Asks each shard for a `Sketch`."""
+
+    sampler: Sampler
+    n_shards: int
+
+    @property
+    def _count(self) -> int:
+        # About 500 quantiles in all. With 4i + 2 of them a shard, two are its quartiles.
+        return 4 * min(max(128 // self.n_shards, 1), 31) + 2
+
+    def __call__(self, shard: Shard) -> Sketch:
+        cells, density = self.sampler.draw_raw(shard)
+        cells.sort(axis=0)
+        return Sketch(sketch(cells, self._count), _gaps(cells), density)
+
+    def screen(self, answer: Sketch, n_rows: int | None) -> None:
+        layout, quantiles = self.sampler.layout, answer.quantiles
+        n_columns = layout.n_numbers + layout.n_targets
+        self.sampler.screen(answer.density)
+        require_finite(quantiles, (min(len(quantiles), self._count), n_columns), "survey")
+        require_finite(answer.gaps, (n_columns,), "survey")
+        require((quantiles[1:] >= quantiles[:-1]).all(), "its quantiles are out of order")
+        require((answer.gaps >= 0).all(), "its survey has a negative spread")
+        require(len(quantiles) or not answer.density, "it claims weight without rows")
+
+    def agree(self, sketches: Answers[Sketch], centered: bool = True) -> Frame:
+        """Pool the sketches into each column's median and median absolute deviation."""
+        weights = credited(sketches)
+        if not weights.any():
+            raise ValueError(
+                "No row can be fitted: each has a missing (NaN) or infinite value, or a weight "
+                "of zero. Look for a column that is empty, and leave it out."
+            )
+        heard = [sketches.values[j] for j in np.flatnonzero(weights)]
+        counts = np.array([len(one.quantiles) for one in heard])
+        values = np.concatenate([one.quantiles for one in heard])
+        weights = np.repeat(weights[weights > 0] / counts, counts)
+        center = weighted_median(values, weights)
+        with np.errstate(over="ignore"):
+            scale = weighted_median(np.abs(values - center), weights) / NORMAL_MAD
+        rounding = 4 * np.finfo(np.float64).eps * np.abs(center) + _TINY
+        tied = scale <= rounding
+        if tied.any():
+            # A dummy is as far from the centre when it is 1 as an ordinary row is on any column.
+            steps = [one.gaps[tied] for one in heard]
+            steps += [np.abs(middle(one.quantiles[:, tied]) - center[tied]) for one in heard]
+            found = _lower_median_above(np.array(steps), rounding[tied])
+            scale[tied] = np.where(found > 0, found, np.maximum(np.abs(center[tied]), 1))
+        q = self.sampler.layout.n_numbers
+        return Frame(center[:q], scale[:q], tied[:q], center[q:], scale[q:], centered)
+
+
+def _gaps(ordered: Floats) -> Floats:
+    """Measure tied columns by their distinct values, so that one repeated code counts once."""
+    gaps = np.zeros(ordered.shape[1])
+    if len(ordered) == 0:
+        return gaps
+    center = middle(ordered)
+    tied = 2 * (ordered == center).sum(axis=0) >= len(ordered)
+    if tied.any():
+        distances = np.abs(ordered[:, tied] - center[tied])
+        distances[1:][ordered[1:, tied] == ordered[:-1, tied]] = 0
+        gaps[tied] = _lower_median_above(distances, np.zeros(tied.sum()))
+    return gaps
+
+
+def _lower_median_above(values: Floats, floor: Floats) -> Floats:
+    """Return each column's lower median among its values above `floor`, or 0 if there are none."""
+    n_above = (values > floor).sum(axis=0)
+    position = len(values) - 1 - n_above // 2
+    return np.sort(values, axis=0)[position, np.arange(values.shape[1])] * (n_above > 0)

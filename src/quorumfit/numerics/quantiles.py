@@ -1,0 +1,37 @@
+"""Order statistics that treat a column and its negative alike."""
+
+import numpy as np
+
+from quorumfit.contracts import Floats
+
+#: The median absolute deviation of a standard normal.
+NORMAL_MAD = 0.6744897501960817
+
+
+def sketch(ordered: Floats, count: int) -> Floats:
+    """Stand in for sorted rows by `count` of them, each the middle of an equal share."""
+    n_rows = len(ordered)
+    if n_rows <= count:
+        return ordered
+    lower = ((np.arange(count // 2) + 0.5) * n_rows / count).astype(np.intp)
+    return ordered[np.concatenate([lower, n_rows - 1 - lower[::-1]])]
+
+
+def weighted_median(values: Floats, weights: Floats) -> Floats:
+    """Return the median along the first axis; at an exact split, the middle of the gap."""
+    if weights.min() == weights.max():
+        return middle(np.sort(values, axis=0))
+    order = np.argsort(values, axis=0)
+    below = np.cumsum(weights[order], axis=0)
+    half = weights.sum() / 2
+    ends = [(below < half * slack).sum(axis=0, keepdims=True) for slack in (1 - 1e-12, 1 + 1e-12)]
+    lower, upper = (
+        np.take_along_axis(values, np.take_along_axis(order, end, axis=0), axis=0)[0]
+        for end in ends
+    )
+    return lower / 2 + upper / 2
+
+
+def middle(ordered: Floats) -> Floats:
+    """Return the median of values that are sorted along the first axis."""
+    return ordered[(len(ordered) - 1) // 2] / 2 + ordered[len(ordered) // 2] / 2

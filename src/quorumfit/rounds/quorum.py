@@ -1,0 +1,119 @@
+"""Runs rounds on an engine, screens the replies, and remembers which shards let it down."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from quorumfit.contracts import Answer, Answers, BadReply, Engine, Question, QuorumError, Reply
+from quorumfit.rounds.progress import watcher
+
+#: A shard that fails this many rounds running, each with its retry, is asked no more.
+_MAX_STRIKES = 3
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Why a shard was left out of a round."""
+
+    status: str
+    reason: str
+
+
+class Quorum:
+    """The `Panel` of one fit."""
+
+    def __init__(self, engine: Engine, labels: list[Any], timeout: float | None) -> None:
+        self.n_rounds = 0
+        self.bytes_sent = 0
+        self.faults: dict[int, Fault] = {}  # each shard's latest
+        self.n_rows: Mapping[int, int] = {}
+        self._engine = engine
+        self._labels = labels
+        self._timeout = timeout
+        self._shards: dict[int, Any] = {}
+        self._strikes: Counter[int] = Counter()
+
+    def seat(self, shards: Mapping[int, Any], n_rows: Mapping[int, int] | None) -> None:
+        self._shards = dict(shards)
+        self.n_rows = n_rows or {}
+
+    def exclude(self, shard: int, reason: str) -> None:
+        self.faults[shard] = Fault("failed", reason)
+        self._shards.pop(shard, None)
+
+    def ask(self, question: Question[Answer], stage: str) -> Answers[Answer]:
+        self.n_rounds += 1
+        replies = self._collect(question, self._shards, stage)
+        failed = {key: self._shards[key] for key in replies if replies[key].status == "failed"}
+        if failed:
+            replies |= self._collect(question, failed, stage)
+        good = sorted(key for key in replies if replies[key].status == "ok")
+        for key, reply in replies.items():
+            self._book(key, reply, stage)
+        if 2 * len(good) <= len(self._labels):
+            raise self._no_majority(replies, len(good), stage)
+        n_rows = np.array([self.n_rows.get(key, 0) for key in good], dtype=np.float64)
+        return Answers(good, [replies[key].answer for key in good], n_rows, verified=True)
+
+    def _collect(
+        self, question: Question[Any], shards: Mapping[int, Any], stage: str
+    ) -> dict[int, Reply]:
+        replies = self._engine.map(question, shards, self._timeout, self._ticker(stage, shards))
+        self.bytes_sent += len(shards) * payload_bytes(question)
+        for key, reply in replies.items():
+            if reply.status == "ok":
+                self.bytes_sent += payload_bytes(reply.answer)
+                try:
+                    question.screen(reply.answer, self.n_rows.get(key))
+                except Exception as error:
+                    cause = error if isinstance(error, BadReply) else "it is malformed"
+                    replies[key] = Reply("failed", error=BadReply(cause))
+        return replies
+
+    def _ticker(self, stage: str, shards: Mapping[int, Any]) -> Callable[[], None]:
+        progress, done = watcher.get(), count(1)
+        if progress is None:
+            return lambda: None
+        return lambda: progress(stage, self.n_rounds, next(done), len(shards))
+
+    def _book(self, key: int, reply: Reply, stage: str) -> None:
+        if reply.status == "ok":
+            self._strikes.pop(key, None)
+            return
+        self._strikes[key] += 1
+        self.faults[key] = Fault(reply.status, f"{self._cause(reply)} ({stage} round)")
+        if reply.status == "late" or self._strikes[key] >= _MAX_STRIKES:
+            del self._shards[key]
+
+    def _cause(self, reply: Reply) -> str:
+        if reply.status == "late":
+            return f"no reply within {self._timeout:g} s"
+        if isinstance(reply.error, BadReply):
+            return f"its reply failed screening: {reply.error}"
+        return f"{type(reply.error).__name__}: {reply.error}"
+
+    def _no_majority(self, replies: dict[int, Reply], n_good: int, stage: str) -> BaseException:
+        errors = [reply.error for reply in replies.values()]
+        common = len({type(error) for error in errors}) == 1 and errors[0]
+        if common and not isinstance(common, BadReply):
+            return common
+        causes = [f"  {self._labels[key]}: {fault.reason}" for key, fault in self.faults.items()]
+        return QuorumError(
+            f"Only {n_good} of {len(self._labels)} shards gave a usable reply in the {stage} "
+            "round, and a fit needs a majority. Mend or remove these:\n" + "\n".join(causes[:20])
+        )
+
+
+def payload_bytes(message: Any) -> int:
+    """Count the numbers that a message carries, without the cost of serialising it."""
+    if isinstance(message, np.ndarray):
+        return message.nbytes
+    if isinstance(message, list | tuple):
+        return sum(map(payload_bytes, message))
+    if hasattr(message, "__dataclass_fields__"):
+        return sum(map(payload_bytes, vars(message).values()))
+    return 0 if message is None else 8
