@@ -13,7 +13,6 @@ Flags: TypeAlias = NDArray[np.bool_]
 
 Answer = TypeVar("Answer")
 Fit = TypeVar("Fit")
-Fit_co = TypeVar("Fit_co", covariant=True)
 
 
 class QuorumError(RuntimeError):
@@ -141,7 +140,7 @@ class Outcome(Generic[Fit]):
     notes: Sequence[str] = ()  # what the user must be told, in plain words
 
 
-class Model(Protocol[Fit_co]):
+class Model(Protocol[Fit]):
     """The coordinator's side of one fit. Each step reads a round's answers and asks the next."""
 
     def survey(self) -> Question[Any]:
@@ -165,7 +164,7 @@ class Model(Protocol[Fit_co]):
     def audit(self, with_mask: bool) -> Question[Any]:
         """Ask how each shard's rows fare under the adopted estimate."""
 
-    def conclude(self, audits: Answers[Any]) -> Outcome[Fit_co]:
+    def conclude(self, audits: Answers[Any]) -> Outcome[Fit]:
         """Return the fit in the user's units."""
 
 

@@ -46,7 +46,7 @@ class Sampler:
             block = shard.sample(size, self.seed)
             chunk = frame.present(block, block.rows)
             weights = chunk.weights
-            n_usable = np.count_nonzero(weights)
+            n_usable = int(np.count_nonzero(weights))
             exhausted = len(weights) < size or size >= _MAX_WIDENING * self.size
             if exhausted or 2 * n_usable >= self.size:
                 break
