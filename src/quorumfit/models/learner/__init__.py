@@ -1,0 +1,1 @@
+"""Algorithm 1 of the paper, around any learner with scikit-learn's interface."""
