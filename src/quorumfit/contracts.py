@@ -23,6 +23,10 @@ class QuorumWarning(UserWarning):
     """Something that the user should know about a fit: rows or shards left out, an exact fit."""
 
 
+class TooFewRows(ValueError):
+    """There are not enough complete rows to determine a fit."""
+
+
 class BadReply(Exception):
     """A reply that no honest shard could have sent."""
 

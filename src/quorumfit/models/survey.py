@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quorumfit.contracts import Answers, Floats, Shard
+from quorumfit.contracts import Answers, Floats, Shard, TooFewRows
 from quorumfit.models.frame import Frame
 from quorumfit.models.sampling import Sampler, credited
 from quorumfit.models.screens import require, require_finite
@@ -53,7 +53,7 @@ class Survey:
         """Pool the sketches into each column's median and median absolute deviation."""
         weights = credited(sketches)
         if not weights.any():
-            raise ValueError(
+            raise TooFewRows(
                 "No row can be fitted: each has a missing (NaN) or infinite value, or a weight "
                 "of zero. Look for a column that is empty, and leave it out."
             )

@@ -1,0 +1,46 @@
+"""A fitted linear predictor with its uncertainty, and the way back to the user's units."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from quorumfit.contracts import Flags, Floats
+
+
+@dataclass(frozen=True)
+class LinearFit:
+    """Coefficients on the terms 1, (x − origin) / scale and the levels, in the target's units.
+
+    The uncertainty stays in these coordinates, where a large origin costs it no digits.
+    """
+
+    origin: Floats
+    scale: Floats
+    theta: Floats
+    covariance: Floats  # of theta / unit, treating rows as independent
+    cluster_covariance: Floats  # the same, treating only shards as independent
+    unit: float  # the target's scale, kept apart so that its square cannot overflow
+    free: Flags  # the terms that are reported: neither a baseline nor an absent intercept
+    estimable: Flags
+    seen: Flags  # False for a level without a complete row
+    dof: float  # of the residuals
+    n_clusters: int
+
+    def coefficients(self, theta: Floats | None = None) -> Floats:
+        """Return the coefficients on 1, x and the levels: of this fit, or of other thetas."""
+        theta = (self.theta if theta is None else theta).copy()
+        numbers = slice(1, 1 + len(self.scale))
+        theta[..., 0] -= theta[..., numbers] @ (self.origin / self.scale)
+        theta[..., numbers] /= self.scale
+        return theta
+
+    def standard_errors(self, clustered: bool = False) -> Floats:
+        """Return one for each of `coefficients`; NaN for a term that was not estimated."""
+        covariance = self.cluster_covariance if clustered else self.covariance
+        n_numbers = len(self.scale)
+        at_zero = np.append(1, -self.origin / self.scale)
+        variances = covariance.diagonal().copy()
+        variances[0] = at_zero @ covariance[: 1 + n_numbers, : 1 + n_numbers] @ at_zero
+        errors = np.sqrt(variances.clip(0)) * self.unit
+        errors[1 : 1 + n_numbers] /= self.scale
+        return np.where(self.estimable, errors, np.nan)

@@ -1,0 +1,87 @@
+"""Ways to make one estimate from the shards' own, each of which comes with its Gram matrix."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from quorumfit.contracts import Flags, Floats
+from quorumfit.models.linear.terms import Terms
+from quorumfit.numerics.median import geometric_median
+from quorumfit.numerics.quantiles import weighted_median
+
+_WEISZFELD_STEPS = 12
+
+
+@dataclass(frozen=True)
+class Estimates:
+    """The shards' estimates. Distances in a Gram matrix are distances between predictions."""
+
+    terms: Terms
+    thetas: Floats  # (k, n_terms)
+    grams: Floats  # (k, n_terms, n_terms), per row
+    say: Floats
+    penalty: float = 0.0  # of the ridge, per row
+
+    @cached_property
+    def voice(self) -> Floats:
+        """Each shard's say, less for one whose far-out rows would make it sound sure."""
+        traces = np.maximum(np.einsum("kii->k", self.grams), 1e-300)
+        return self.say * np.minimum(4 * weighted_median(traces, self.say) / traces, 1)
+
+    @cached_property
+    def metric(self) -> Floats:
+        """The pooled Gram matrix, per row."""
+        return np.tensordot(self.voice / self.voice.sum(), self.grams, 1)
+
+    def among(self, shards: Flags) -> "Estimates":
+        chosen = (self.thetas[shards], self.grams[shards], self.say[shards])
+        return Estimates(self.terms, *chosen, self.penalty)
+
+    def mean(self) -> Floats:
+        return self.say @ self.thetas / self.say.sum()
+
+    def median(self) -> Floats:
+        """Return the geometric median in the pooled metric, which is free of units."""
+        factor = self.terms.factor(self.metric, self.penalty)
+        if factor.rank == 0:
+            return np.zeros(len(self.terms))
+        places = self.thetas[:, factor.order] @ factor.root.T
+        right = np.zeros(len(self.terms))
+        right[factor.order] = geometric_median(places, self.say) @ factor.root
+        return factor.solve(right)
+
+    def pooled(self, weights: Floats, start: Floats) -> Floats:
+        """Return the fit to all shards' inliers, with `start` wherever they know nothing."""
+        weights = weights / weights.sum()
+        offsets = self.thetas - start
+        pull = weights @ (self._stretch(offsets) + self.penalty * self.terms.ridge * offsets)
+        gram = np.tensordot(weights, self.grams, 1)
+        return start + self.terms.factor(gram, self.penalty).solve(pull)
+
+    def informed_median(self, start: Floats) -> Floats:
+        """Minimise the sum of distances, each in that shard's own Gram matrix.
+
+        A shard thus abstains on what it has not seen, such as a level that it lacks.
+        """
+        theta = start
+        for _ in range(_WEISZFELD_STEPS):
+            distances = self.distances(theta)
+            typical = float(weighted_median(distances, self.say))
+            if typical < 1e-12:
+                break
+            theta = self.pooled(self.voice / np.maximum(distances, 0.05 * typical), theta)
+        return theta
+
+    def distances(self, theta: Floats) -> Floats:
+        offsets = self.thetas - theta
+        return np.sqrt(np.maximum(np.einsum("ki,ki->k", offsets, self._stretch(offsets)), 0))
+
+    def completed(self, shard: int, theta: Floats, default: Floats) -> Floats:
+        """Fill in, from `default`, whatever one shard's estimate `theta` has not seen."""
+        own = self.grams[shard]
+        factor = self.terms.factor(own + 1e-4 * self.metric)
+        return theta + factor.solve(1e-4 * self.metric @ (default - theta))
+
+    def _stretch(self, offsets: Floats) -> Floats:
+        return (self.grams @ offsets[:, :, None])[:, :, 0]

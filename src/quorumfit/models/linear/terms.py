@@ -1,0 +1,145 @@
+"""The terms of a linear model, and the linear algebra that knows their structure."""
+
+from dataclasses import dataclass
+from itertools import accumulate, chain, pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.linalg import solve_triangular
+
+from quorumfit.contracts import Flags, Floats, Layout
+from quorumfit.models.frame import Chunk, Frame
+from quorumfit.numerics import cholesky, design
+
+Positions = NDArray[np.intp]
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The intercept, the numbers, then every level of each category, in a frame's units.
+
+    A category's first level is its baseline: it has a term, which stays at zero.
+    """
+
+    levels: tuple[slice, ...]  # each category's terms
+    starts: Positions  # each category's first term
+    natural: Positions  # the free terms in the user's order, which decides between aliases
+    sparse: Positions  # the same, with the many levels first, which is faster to factor
+    baselines: Positions
+    ridge: Floats  # the penalty on each term
+    rounding: Floats  # the squared rounding error of a cell of each term
+
+    @classmethod
+    def of(cls, layout: Layout, frame: Frame, alpha: float, seen: Flags | None = None) -> "Terms":
+        """Lay out the terms. A level that is not `seen` cannot be a baseline."""
+        edges = [*accumulate([1 + layout.n_numbers, *layout.n_levels])]
+        levels = tuple(slice(start, end) for start, end in pairwise(edges))
+        # Without an intercept, the first category keeps all its levels and stands in for it.
+        baselines = [
+            span.start + (0 if seen is None else int(seen[span].argmax()))
+            for span in levels[0 if frame.centered else 1 :]
+        ]
+        free = [[t for t in range(span.start, span.stop) if t not in baselines] for span in levels]
+        numbers = range(0 if frame.centered else 1, edges[0])
+        ridge, rounding = np.full(edges[-1], float(alpha)), np.zeros(edges[-1])
+        ridge[0] = 0
+        ridge[1 : edges[0]] = alpha / frame.scale.clip(1e-100, 1e100) ** 2
+        rounding[1 : edges[0]] = (layout.precision * frame.center / frame.scale) ** 2
+        return cls(
+            levels=levels,
+            starts=np.array(edges[:-1], np.intp),
+            natural=np.array([*chain(numbers, *free)], np.intp),
+            sparse=np.array([*chain(*sorted(free, key=len, reverse=True), numbers)], np.intp),
+            baselines=np.array(baselines, np.intp),
+            ridge=ridge,
+            rounding=rounding,
+        )
+
+    def __len__(self) -> int:
+        return len(self.ridge)
+
+    def multiply(self, chunk: Chunk, theta: Floats) -> Floats:
+        """Return design @ theta."""
+        out = np.empty(len(chunk.z))
+        design.multiply(chunk.z, chunk.codes, self.starts, np.require(theta, None, "CW"), out)
+        return out
+
+    def add_transposed(self, chunk: Chunk, values: Floats, out: Floats) -> None:
+        """Add designᵀ @ values to out."""
+        design.add_transposed(chunk.z, chunk.codes, self.starts, values, out)
+
+    def add_gram(self, chunk: Chunk, weights: Floats, gram: Floats) -> None:
+        """Add the rows of positive weight to gram's lower triangle; `mirror` completes it."""
+        design.add_gram(chunk.z, chunk.codes, self.starts, weights, gram)
+
+    def factor(self, gram: Floats, penalty: float = 0.0, natural: bool = False) -> "Factor":
+        """Factor a Gram matrix plus `penalty` times the ridge."""
+        order = self.natural if natural else self.sparse
+        root = np.zeros((len(order), len(order)))
+        gram = np.require(gram, None, "CW")
+        rank = cholesky.factor(gram, penalty * self.ridge, gram[0, 0] * self.rounding, order, root)
+        return Factor(root, order, rank, len(self))
+
+    def freedom(self, gram: Floats, penalty: float) -> float:
+        """Return how many parameters a fit really has: the trace of its hat matrix."""
+        factor = self.factor(gram, penalty)
+        if not self.ridge.any():
+            return factor.rank
+        return float(np.vdot(factor.inverse(), gram))
+
+    def without_baselines(self, theta: Floats) -> Floats:
+        """Return the same predictions with each baseline's term moved into the free ones."""
+        theta = theta.copy()
+        n_whole = len(self.levels) - len(self.baselines)
+        constant = self.levels[0] if n_whole else slice(1)
+        for span, baseline in zip(self.levels[n_whole:], self.baselines, strict=True):
+            shift = theta[baseline]
+            theta[span] -= shift
+            theta[constant] += shift
+        return theta
+
+
+@dataclass(frozen=True)
+class Factor:
+    """A factored Gram matrix. It treats aliased terms as absent."""
+
+    root: Floats
+    order: Positions
+    rank: int
+    n_terms: int
+
+    @property
+    def aliases(self) -> Positions:
+        return self.order[~self._kept]
+
+    @property
+    def _kept(self) -> Flags:
+        return self.root.diagonal() > 0
+
+    def solve(self, right: Floats) -> Floats:
+        answer = np.empty(self.n_terms)
+        cholesky.solve(self.root, self.order, np.require(right, None, "CW"), answer)
+        return answer
+
+    def inverse(self) -> Floats:
+        kept = self._kept
+        inverse = np.zeros((self.n_terms, self.n_terms))
+        if self.rank:
+            half = solve_triangular(self.root[kept][:, kept], np.eye(self.rank), check_finite=False)
+            inverse[np.ix_(self.order[kept], self.order[kept])] = half @ half.T
+        return inverse
+
+    def blind_directions(self, gram: Floats) -> Floats:
+        """Return, for each alias, the change of theta that the Gram matrix's rows cannot see."""
+        directions = np.empty((len(self.aliases), self.n_terms))
+        for direction, alias in zip(directions, self.aliases, strict=True):
+            direction[:] = -self.solve(gram[alias])
+            direction[alias] = 1
+        return directions
+
+
+def mirror(lower: Floats) -> Floats:
+    """Complete a symmetric matrix from its lower triangle, with zeros above."""
+    full = lower + lower.T
+    full.flat[:: len(full) + 1] = lower.diagonal()
+    return full

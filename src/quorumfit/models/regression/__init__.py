@@ -1,0 +1,1 @@
+"""Robust linear regression: S-estimates on the shards, then a pooled biweight M-estimate."""

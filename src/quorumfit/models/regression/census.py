@@ -1,0 +1,91 @@
+"""Reads the residuals' scale, the biweight's reach and each shell's trust from their census."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import ndtri
+
+from quorumfit.contracts import Floats
+from quorumfit.models.regression.problem import STANDARD_REACH
+from quorumfit.numerics.biweight import KNEE, N_BINS
+from quorumfit.numerics.scales import INLIER_WINDOW, chance_density, inlier_scale, interpolate
+
+#: The reach, in scales, where nothing lies near the inliers. It is 99% efficient at the normal.
+_WIDE_REACH = 7.0
+# This share of rows between 4 and 9 scales brings the reach back to the standard one.
+_NEAR_MISSES = 0.004
+#: The reach where outliers run through the inliers, which is still 81% efficient.
+_NARROW_REACH = 3.2
+# The reach narrows between these shares of rows per scale. Long-tailed noise stays below them.
+_CROSSING = (0.002, 0.008)
+# A shell is trusted fully, or not at all, when chance explains these shares of its fitting rows.
+_TRUSTED, _DISTRUSTED = 0.25, 0.6
+
+_BINS = np.minimum(np.arange(N_BINS + 1.0), N_BINS - 0.5)
+#: The residual size, in scales, at each bin.
+SIZES = KNEE * _BINS / (N_BINS - _BINS)
+
+
+def outlier_cutoff(n_rows: float) -> float:
+    """Return the residual size, in scales, past which a row is flagged.
+
+    It is where half a normal row is expected (Chauvenet), from 2.5 for tiny data up to 3.5.
+    """
+    return min(max(-float(ndtri(0.25 / max(n_rows, 1))), 2.5), 3.5)
+
+
+def weights_of_bins(reach: float) -> tuple[Floats, Floats]:
+    """Return ψ(u)/u and ψ′(u) at each bin."""
+    t = np.minimum(SIZES / reach, 1) ** 2
+    return (1 - t) ** 2, (1 - t) * (1 - 5 * t)
+
+
+def _below(counts: Floats) -> Floats:
+    below = counts.cumsum(axis=-1) - counts / 2
+    below[..., 0] = 0
+    return below
+
+
+def shell_trust(census: Floats, row_weight: float) -> Floats:
+    """Trust each shell of leverage as far as its rows fit by more than chance.
+
+    Far rows that follow the model then count, and those that merely cross its path do not.
+    """
+    trust = np.ones(len(census))
+    for shell, below in enumerate(_below(census)[1:], start=1):
+        chance = chance_density(SIZES, below, 1.0) * INLIER_WINDOW
+        share = chance / (interpolate(INLIER_WINDOW, SIZES, below) + row_weight)
+        trust[shell] = min(max((_DISTRUSTED - share) / (_DISTRUSTED - _TRUSTED), 0), 1)
+    return trust
+
+
+@dataclass(frozen=True)
+class Noise:
+    """The residuals of the trusted rows, in units of the scale at which they were counted."""
+
+    below: Floats
+
+    @classmethod
+    def of(cls, census: Floats, trust: Floats) -> "Noise":
+        return cls(_below(trust @ census))
+
+    def within(self, size: float) -> float:
+        return interpolate(size, SIZES, self.below)
+
+    def quantile(self, share: float) -> float:
+        return interpolate(share * self.below[-1] * (1 - 1e-9), self.below, SIZES)
+
+    def scale(self) -> float:
+        return inlier_scale(SIZES, self.below, 1.0)
+
+    def reach(self, scale: float, n_rows: float) -> float:
+        """Widen the biweight where no outlier lies near, and narrow it where many cross the fit.
+
+        Rows that are inside it by chance bias the fit by the cube of its reach.
+        """
+        inside = max(self.within(4 * scale), 1e-300)
+        near_misses = (self.within(9 * scale) - inside) / inside + 0.5 / n_rows
+        crossing = chance_density(SIZES, self.below, scale) / inside - 2 / n_rows
+        widening = (_WIDE_REACH - STANDARD_REACH) * max(1 - near_misses / _NEAR_MISSES, 0)
+        narrowing = np.interp(crossing, _CROSSING, (0, STANDARD_REACH - _NARROW_REACH))
+        return STANDARD_REACH + widening - float(narrowing)

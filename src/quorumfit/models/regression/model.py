@@ -1,0 +1,205 @@
+"""Robust regression as the driver sees it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from quorumfit.contracts import Answers, Floats, Layout, Outcome, Question, Tally, TooFewRows
+from quorumfit.models.linear.fusion import Estimates
+from quorumfit.models.linear.shells import GUARDED, guard_limit
+from quorumfit.models.linear.terms import Terms
+from quorumfit.models.regression import result, vote
+from quorumfit.models.regression.census import outlier_cutoff
+from quorumfit.models.regression.problem import STANDARD_REACH, Majority, Problem
+from quorumfit.models.regression.propose import Proposal, Propose
+from quorumfit.models.regression.refinement import Refinement
+from quorumfit.models.regression.result import RegressionFit
+from quorumfit.models.regression.sums import Account, Audit, Estimate
+from quorumfit.models.sampling import Sampler, credited
+from quorumfit.models.survey import Sketch, Survey
+from quorumfit.numerics.quantiles import weighted_median
+
+#: Without refinement a shard's own fit is all there is, so it uses up to this many cells.
+_UNREFINED_CELLS = 20_000_000
+_ENDLESS_REACH = 1e60
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The estimator's parameters."""
+
+    fit_intercept: bool
+    alpha: float
+    max_outliers: float
+    fusion: str
+    refine: bool
+
+
+class RegressionModel:
+    """The coordinator's side of one regression. `names` has one entry a term."""
+
+    def __init__(
+        self, settings: Settings, layout: Layout, names: Sequence[str], n_shards: int, seed: int
+    ) -> None:
+        self._settings, self._layout, self._names = settings, layout, names
+        self._n_shards = n_shards
+        self._search_size = max(
+            20 * (1 + layout.n_numbers) + 5 * sum(layout.n_levels), 300, 3_000 // n_shards
+        )
+        size = self._search_size
+        if not settings.refine:
+            size = max(size, _UNREFINED_CELLS // (6 + layout.n_numbers))
+        self._survey = Survey(Sampler(layout, size, seed), n_shards)
+        self._refinement: Refinement | None = None
+
+    def survey(self) -> Survey:
+        return self._survey
+
+    def propose(self, surveys: Answers[Sketch]) -> Propose:
+        settings = self._settings
+        frame = self._survey.agree(surveys, centered=settings.fit_intercept)
+        terms = Terms.of(self._layout, frame, settings.alpha)
+        total_weight = float(credited(surveys).sum())
+        self._problem = Problem(
+            frame, terms, self._survey.sampler, settings.max_outliers, total_weight
+        )
+        return Propose(self._problem, self._n_shards, self._search_size)
+
+    def fuse(self, proposals: Answers[Proposal]) -> None:
+        estimates, heard = self._read(proposals)
+        able = self._able(heard)
+        if able.any():
+            estimates = estimates.among(able)
+        theta = estimates.median() if self._settings.fusion == "median" else estimates.mean()
+        scales = np.array([proposal.scale for proposal in heard])[able if able.any() else ...]
+        self._estimate = self._plain(theta, float(weighted_median(scales, estimates.say)))
+
+    def nominate(self, proposals: Answers[Proposal]) -> vote.Vote:
+        estimates, heard = self._read(proposals)
+        losses = np.array([proposal.loss for proposal in heard]) * self._able(heard)
+        self._own_loss = float(weighted_median(losses, estimates.say))
+        candidates = vote.nominate(estimates, heard, self._settings.fusion)
+        n_quantiles = 2 * max(8, 1_000 // self._n_shards)
+        self._vote = vote.Vote(self._problem, candidates, self._limit, n_quantiles)
+        return self._vote
+
+    def elect(self, ballots: Answers[vote.Ballot]) -> Question[Any]:
+        winner = vote.count(self._vote, ballots, self._majority)
+        self._refinement = Refinement(
+            self._problem,
+            self._majority,
+            self._plain(winner.theta, winner.scale),
+            s_scale=winner.s_scale,
+            n_shards=self._n_shards,
+            # Shards too small to fit alone, or sorted by y, have no high-breakdown fit to offer.
+            doubtful=self._n_shards > 1 and winner.loss > 3 * self._own_loss,
+        )
+        return self._refinement.question
+
+    def refine(self, summaries: Answers[Any]) -> Question[Any] | None:
+        assert self._refinement is not None
+        unsettled = self._refinement.advance(summaries)
+        self._estimate = self._refinement.estimate
+        return self._refinement.question if unsettled else None
+
+    def audit(self, with_mask: bool) -> Audit:
+        n_rows = (self._refinement or self._majority).n_rows
+        self._cutoff = outlier_cutoff(n_rows) if self._majority.lost else np.inf
+        return Audit(self._problem, self._estimate, self._cutoff, with_mask)
+
+    def conclude(self, audits: Answers[Account]) -> Outcome[RegressionFit]:
+        weights = self._refinement.weights if self._refinement else np.ones(self._n_shards)
+        fit = result.conclude(
+            self._problem,
+            self._estimate,
+            audits.values,
+            weights[audits.shards],
+            alpha=self._settings.alpha,
+            cutoff=self._cutoff,
+            shard_thetas=self._shard_thetas,
+        )
+        tallies = {j: one.tally for j, one in zip(audits.shards, audits.values, strict=True)}
+        reasons = {j: self._reason(j, tally, fit) for j, tally in tallies.items()}
+        rejected = {j: reason for j, reason in reasons.items() if reason}
+        return Outcome(fit, tallies, rejected, self._notes(fit, list(tallies.values())))
+
+    def _read(self, proposals: Answers[Proposal]) -> tuple[Estimates, list[Proposal]]:
+        """Learn from the proposals what the later rounds need, and return those with rows."""
+        problem, terms, say = self._problem, self._problem.terms, credited(proposals)
+        heard = [proposals.values[j] for j in np.flatnonzero(say)]
+        shards, say = np.array(proposals.shards)[say > 0], say[say > 0]
+        n_sampled = sum(proposal.n_sampled for proposal in heard)
+        if n_sampled < len(terms.natural) and not self._settings.alpha:
+            raise TooFewRows(
+                f"There are {len(terms.natural)} coefficients but fewer complete rows "
+                f"(n_samples={n_sampled}), so no fit is determined. Use fewer features, or a "
+                "ridge penalty: alpha > 0."
+            )
+        thetas = np.array([proposal.theta for proposal in heard])
+        grams = np.array([proposal.gram for proposal in heard])
+        estimates = Estimates(terms, thetas, grams, say, 1 / problem.total_weight)
+        n_free = terms.freedom(estimates.metric, estimates.penalty)
+        self._majority = Majority(n_sampled, n_free, problem.max_outliers)
+        counts = [len(proposal.leverage) for proposal in heard]
+        leverage = np.concatenate([proposal.leverage for proposal in heard])
+        typical = float(weighted_median(leverage, np.repeat(say / counts, counts)))
+        self._limit = guard_limit(typical, self._layout.n_numbers)
+        if not problem.max_outliers:
+            self._limit = np.inf
+        self._shard_thetas = np.full((self._n_shards, len(terms)), np.nan)
+        self._shard_spreads = np.zeros_like(self._shard_thetas)
+        able = self._able(heard)
+        self._shard_thetas[shards[able]] = thetas[able]
+        self._shard_spreads[shards] = np.sqrt(np.einsum("kii->ki", grams))
+        return estimates, heard
+
+    def _able(self, proposals: list[Proposal]) -> Any:
+        """Flag the shards with enough rows for a robust fit of their own."""
+        least = 1 + min(2 * self._majority.n_free, 20 * (1 + self._layout.n_numbers))
+        return np.array([proposal.n_sampled > least for proposal in proposals])
+
+    def _plain(self, theta: Floats, scale: float) -> Estimate:
+        resolution = self._problem.resolution(theta)
+        reach = STANDARD_REACH if self._majority.lost else _ENDLESS_REACH
+        trust = np.ones(len(GUARDED))
+        return Estimate(theta, max(scale, resolution), resolution**2, reach, self._limit, trust)
+
+    def _reason(self, shard: int, tally: Tally, fit: RegressionFit) -> str:
+        """Say why a shard is rejected and on which coefficient it disagrees, or nothing."""
+        refinement = self._refinement
+        if 2 * tally.n_outliers > tally.n_rows and self._n_shards > 1:
+            reason = f"{tally.n_outliers / tally.n_rows:.0%} of its rows are outliers"
+        elif refinement and not refinement.kept[shard]:
+            reason = f"it pulls the fit {refinement.offsets[shard]:.2g} scales away"
+        else:
+            return ""
+        own, agreed = fit.shard_thetas[shard], fit.linear.theta
+        gaps = np.abs(own - agreed) * self._shard_spreads[shard] * fit.linear.estimable
+        if not gaps.max() > (fit.scale or fit.resolution) / 10:
+            return reason
+        term = int(gaps.argmax())
+        if term == 0:
+            return f"{reason}; its own fit is offset by {own[0] - agreed[0]:+.4g}"
+        theirs, ours = (fit.linear.coefficients(theta)[term] for theta in (own, agreed))
+        return f"{reason}; its own fit has {self._names[term]} = {theirs:.4g}, not {ours:.4g}"
+
+    def _notes(self, fit: RegressionFit, tallies: list[Tally]) -> list[str]:
+        notes = []
+        n_rows = sum(tally.n_rows for tally in tallies)
+        n_off = sum(tally.n_outliers for tally in tallies)
+        if fit.scale == 0 and n_off >= n_rows / 10:
+            notes.append(
+                f"This is an exact fit: {n_rows - n_off:,} of {n_rows:,} rows lie exactly on it, "
+                f"so the other {n_off:,} count as outliers. If they are real, set max_outliers "
+                f"below {n_off / n_rows:.2f}."
+            )
+        lost = [self._names[t] for t in np.flatnonzero(fit.linear.free & ~fit.linear.estimable)]
+        if lost:
+            more = f" and {len(lost) - 10} more" if len(lost) > 10 else ""
+            notes.append(
+                f"Not estimable, and set to 0: {', '.join(lost[:10])}{more}. Among the fitted "
+                "rows each is constant, or a combination of earlier columns."
+            )
+        return notes

@@ -1,0 +1,111 @@
+"""What every round of one regression shares."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from scipy.optimize import brentq
+from scipy.special import chdtr
+
+from quorumfit.contracts import Floats
+from quorumfit.models.frame import Chunk, Frame
+from quorumfit.models.linear.terms import Terms
+from quorumfit.models.sampling import Sampler
+from quorumfit.numerics.scales import biweight_radius, inlier_scale, net_radius
+
+#: The biweight's reach, in scales, that is 95% efficient at the normal.
+STANDARD_REACH = 4.685
+# The net radius of a majority of normal residuals, in scales.
+_NORMAL_NET_RADIUS = 1.13
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The agreed frame, terms and settings. Residuals are in the frame's units throughout."""
+
+    frame: Frame
+    terms: Terms
+    sampler: Sampler
+    max_outliers: float
+    total_weight: float  # of all shards' rows, roughly
+
+    def residuals(self, chunk: Chunk, theta: Floats) -> Floats:
+        return chunk.targets[:, 0] - self.terms.multiply(chunk, theta)
+
+    def resolution(self, theta: Floats) -> float:
+        """Return the residual size that rounding alone explains. Below it, a fit is exact."""
+        frame = self.frame
+        slopes = np.abs(theta[1 : 1 + len(frame.center)])
+        offsets = slopes @ np.abs(frame.center / frame.scale)
+        offsets += abs(frame.target_center[0] / frame.target_scale[0])
+        spread = 1 + slopes.sum()
+        return float(1e-10 * spread + 2 * self.sampler.layout.precision * (offsets + spread))
+
+
+@dataclass(frozen=True)
+class Majority:
+    """How many of some rows a fit must hold, and how closely it does."""
+
+    n_rows: float
+    n_free: float  # parameters, each of which can hold one row for nothing
+    max_outliers: float
+
+    @property
+    def n_kept(self) -> int:
+        """The fewest rows that count as a majority (Rousseeuw's h)."""
+        least = (self.n_rows + self.n_free + 1) // 2
+        return int(min(max(np.ceil((1 - self.max_outliers) * self.n_rows), least), self.n_rows))
+
+    @property
+    def lost(self) -> float:
+        """The S-estimator's total loss; zero when no row can be spared."""
+        spare = self.n_rows - self.n_free
+        return self.max_outliers * spare if self.n_kept < self.n_rows and spare > 0 else 0.0
+
+    @property
+    def plenty(self) -> float:
+        """From 0 to 1: how far there are enough rows to measure the inliers on their own.
+
+        With few rows a fit can hug a subset, and only the S-estimator's scale resists that.
+        """
+        few = 8 * self.n_free + 40
+        return min(max((self.n_rows - few) / few, 0.0), 1.0)
+
+    def s_scale(self, ordered: Floats, weights: Floats) -> float:
+        """Return the S-estimator's scale. Sizes are ascending, and weights add up to `n_rows`."""
+        if not self.lost:
+            return float(ordered[-1])
+        kept = min(np.searchsorted(weights.cumsum(), self.n_kept * (1 - 1e-9)), len(ordered) - 1)
+        if ordered[kept] == 0:
+            return 0.0
+        radius = biweight_radius(ordered, weights, self.lost, 2 * ordered[kept])
+        return radius / s_tuning(self.max_outliers)
+
+    def loss(self, ordered: Floats, weights: Floats) -> float:
+        """Return the bounded loss by which fits are ranked: about the scale of the majority."""
+        loss = 1.0
+        if self.plenty > 0:
+            loss *= (net_radius(ordered, weights, self.n_kept) / _NORMAL_NET_RADIUS) ** self.plenty
+        if self.plenty < 1:
+            loss *= self.s_scale(ordered, weights) ** (1 - self.plenty)
+        return float(loss)
+
+    def scale(self, ordered: Floats, weights: Floats) -> float:
+        """Return the scale with which to reweight."""
+        loss = self.loss(ordered, weights)
+        if self.plenty == 0 or loss == 0:
+            return loss
+        inliers = inlier_scale(ordered, weights.cumsum() - weights / 2, loss)
+        return float(max(inliers, loss / 3) ** self.plenty * loss ** (1 - self.plenty))
+
+
+@cache
+def s_tuning(breakdown: float) -> float:
+    """Return the c for which the biweight's ρ(u / c) has this mean at the normal."""
+
+    def mean_loss(c: float) -> float:
+        # The normal's moments within ±c are chi-square probabilities.
+        within = chdtr([1, 3, 5, 7], c * c)
+        return 1 - within @ [1, -3 / c**2, 9 / c**4, -15 / c**6]
+
+    return brentq(lambda c: mean_loss(c) - max(breakdown, 1e-6), 1, 1e4)

@@ -1,0 +1,211 @@
+"""A shard's own high-breakdown fit: an S-estimate from several starts, then a few M-steps."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from quorumfit.contracts import Floats, Shard
+from quorumfit.models.frame import Chunk
+from quorumfit.models.linear.shells import guard_limit
+from quorumfit.models.linear.terms import mirror
+from quorumfit.models.regression.problem import STANDARD_REACH, Majority, Problem
+from quorumfit.models.screens import require, require_finite, require_gram
+from quorumfit.numerics.concentration import concentrate
+from quorumfit.numerics.quantiles import middle, sketch
+
+_LEVERAGE_QUANTILES = 10
+_SCOUTING_STEPS = 3
+# Random subsets of as many rows as terms are seldom clean beyond this many terms.
+_MAX_TERMS_FOR_SUBSETS = 12
+_MAX_SUBSETS = 500
+_SUBSET_BUDGET = 100_000  # rows times subsets, over all shards
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """One shard's fit."""
+
+    theta: Floats
+    gram: Floats  # of its inliers, per sampled row
+    rivals: (
+        Floats  # (2, n_terms): the best S-estimate, and the best fit to the rows that it rejects
+    )
+    loss: float
+    scale: float
+    leverage: Floats  # quantiles
+    n_sampled: int
+    density: float
+
+
+@dataclass(frozen=True)
+class Propose:
+    """Asks each shard for a `Proposal`."""
+
+    problem: Problem
+    n_shards: int
+    search_size: int  # rows on which to compare starts; the M-steps use the whole sample
+
+    def __call__(self, shard: Shard) -> Proposal:
+        problem, n_terms = self.problem, len(self.problem.terms)
+        sample, density = problem.sampler.draw(shard, problem.frame)
+        n_sampled = len(sample.z)
+        if n_sampled == 0:
+            nothing = np.zeros((n_terms + 2, n_terms))
+            return Proposal(nothing[0], nothing[2:], nothing[:2], 0.0, 0.0, np.empty(0), 0, 0.0)
+        leverage = np.sort(sample.leverage)
+        limit = guard_limit(float(middle(leverage)), len(problem.frame.center))
+        if leverage[-1] > limit and problem.max_outliers > 0:
+            sample = sample.take(sample.leverage <= limit)
+        whole = search = _Search(problem, sample)
+        if len(sample.z) > 2 * self.search_size:
+            rng = np.random.default_rng(problem.sampler.seed)
+            rows = rng.choice(len(sample.z), self.search_size, replace=False)
+            search = _Search(problem, sample.take(rows))
+        rivals, loss = search.best_two(self.n_shards)
+        theta, gram, scale = whole.polish(rivals[0])
+        quantiles = sketch(leverage, _LEVERAGE_QUANTILES)
+        return Proposal(theta, gram / n_sampled, rivals, loss, scale, quantiles, n_sampled, density)
+
+    def screen(self, answer: Proposal, n_rows: int | None) -> None:
+        n_terms = len(self.problem.terms)
+        self.problem.sampler.screen(answer.density)
+        require_finite(answer.theta, (n_terms,), "estimate")
+        require_finite(answer.rivals, (2, n_terms), "estimate")
+        require_finite(answer.leverage, (min(answer.n_sampled, _LEVERAGE_QUANTILES),), "leverage")
+        require_gram(answer.gram, n_terms)
+        require(max(abs(answer.theta).max(), abs(answer.rivals).max()) < 1e140, "it is absurd")
+        require(answer.gram[0, 0] <= 1 + 1e-9, "its Gram matrix counts too many rows")
+        sizes = (answer.loss, answer.scale, answer.leverage.min(initial=0))
+        require(all(0 <= size < np.inf for size in sizes), "its loss is impossible")
+        require(answer.n_sampled > 0 or not answer.density, "it claims weight without rows")
+
+
+@dataclass(frozen=True)
+class _Fits:
+    """Several fits to one sample, one a row."""
+
+    thetas: Floats
+    residuals: Floats
+    weights: Floats
+
+    def take(self, rows: object) -> "_Fits":
+        return _Fits(self.thetas[rows], self.residuals[rows], self.weights[rows])  # type: ignore[index]
+
+
+class _Search:
+    """Concentration steps on one sample."""
+
+    def __init__(self, problem: Problem, sample: Chunk) -> None:
+        self._problem, self._sample = problem, sample
+        self._y = np.ascontiguousarray(sample.targets[:, 0])
+        n_rows, n_terms = len(self._y), len(problem.terms)
+        self._ones = np.ones(n_rows)
+        self._penalty = min(n_rows / problem.total_weight, 1e12)
+        self._gram = np.zeros((n_terms, n_terms))
+        self._least_squares = self._start(self._ones[None])
+        self._step(self._least_squares, 1, radius=np.inf)
+        n_free = problem.terms.freedom(mirror(self._gram), self._penalty)
+        self._majority = Majority(n_rows, n_free, problem.max_outliers)
+
+    def best_two(self, n_shards: int) -> tuple[Floats, float]:
+        """Return the best S-estimate and its rival, and the loss of the first."""
+        if not self._majority.lost:
+            return self._least_squares.thetas[[0, 0]], float(self._losses(self._least_squares)[0])
+        scouts = self._start(np.vstack([self._halves(), self._subsets(n_shards)]))
+        radii = self._step(scouts, _SCOUTING_STEPS)
+        scouts = scouts.take(np.argsort(radii, kind="stable")[:5])
+        # A tiny table's S-scale is the final one, so more starts go on, and to more digits.
+        is_final = n_shards == 1 and self._majority.plenty < 1
+        n_finalists, tolerance = (5, 1e-9) if is_final else (1, 3e-3)
+        best = scouts.take(np.argsort(self._losses(scouts), kind="stable")[:n_finalists])
+        self._step(best, 200, tolerance)
+        best = best.take([self._losses(best).argmin()])
+        # A fit that outliers have captured rejects good rows only, so those make a clean start.
+        rival = self._start(_lower_half(-np.abs(best.residuals[0]))[None])
+        self._step(rival, _SCOUTING_STEPS)
+        losses = np.concatenate([self._losses(best), self._losses(rival)])
+        if losses[1] < 1.5 * losses[0]:
+            self._step(rival, 200, tolerance)
+            losses[1] = self._losses(rival)[0]
+        order = np.argsort(losses, kind="stable")
+        return np.vstack([best.thetas, rival.thetas])[order], float(losses.min())
+
+    def polish(self, theta: Floats) -> tuple[Floats, Floats, float]:
+        """Regain efficiency with a few M-steps. Also return the inliers' Gram matrix and scale."""
+        residuals = self._problem.residuals(self._sample, theta)
+        scale = self._majority.scale(np.sort(np.abs(residuals)), self._ones)
+        radius = STANDARD_REACH * max(scale, self._problem.resolution(theta))
+        radius = radius if self._majority.lost else np.inf
+        weights = (1 - np.minimum(np.abs(residuals) / radius, 1) ** 2) ** 2
+        fit = _Fits(theta[None].copy(), residuals[None], weights[None])
+        self._step(fit, 3, radius=radius)
+        return fit.thetas[0], mirror(self._gram), scale
+
+    def _halves(self) -> Floats:
+        """Starts that need no luck: each is clean for some way in which outliers can lie."""
+        y, residuals = self._y, self._least_squares.residuals[0]
+        central_y = np.abs(y - middle(np.sort(y)))
+        return np.array(
+            [
+                self._ones,
+                _lower_half(central_y),
+                _lower_half(self._sample.leverage + central_y**2),
+                _lower_half(residuals),
+                _lower_half(-residuals),
+            ]
+        )
+
+    def _subsets(self, n_shards: int) -> Floats:
+        """Random starts of as many rows as parameters, which tiny data needs."""
+        n_rows, size = len(self._y), int(np.ceil(self._majority.n_free))
+        if size > _MAX_TERMS_FOR_SUBSETS or size == 0:
+            return np.empty((0, n_rows))
+        # Seven times 2^size subsets miss a clean one once in a thousand, at half outliers.
+        count = min(7 * 2**size, _MAX_SUBSETS, _SUBSET_BUDGET // n_rows) // n_shards
+        if count == 0:
+            return np.empty((0, n_rows))
+        lots = np.random.default_rng(self._problem.sampler.seed).random((count, n_rows))
+        return lots <= np.partition(lots, size - 1)[:, size - 1, None]
+
+    def _start(self, weights: Floats) -> _Fits:
+        count = len(weights)
+        thetas = np.zeros((count, len(self._problem.terms)))
+        return _Fits(thetas, self._y[None].repeat(count, 0), weights.astype(np.float64))
+
+    def _losses(self, fits: _Fits) -> Floats:
+        ordered = np.sort(np.abs(fits.residuals))
+        return np.array([self._majority.loss(sizes, self._ones) for sizes in ordered])
+
+    def _step(
+        self, fits: _Fits, n_steps: int, tolerance: float = 0.0, radius: float | None = None
+    ) -> Floats:
+        """Advance the fits in place: by S-steps, or by M-steps if a radius is given."""
+        terms, radii = self._problem.terms, np.empty(len(fits.thetas))
+        n_kept, lost = (0, 0.0) if radius else (self._majority.n_kept, self._majority.lost)
+        concentrate(
+            self._sample.z,
+            self._sample.codes,
+            terms.starts,
+            self._y,
+            terms.sparse,
+            self._penalty * terms.ridge,
+            n_kept,
+            lost,
+            radius or 1e-11,
+            n_steps,
+            tolerance,
+            fits.weights,
+            fits.thetas,
+            fits.residuals,
+            radii,
+            self._gram,
+        )
+        return radii
+
+
+def _lower_half(values: Floats) -> Floats:
+    """Flag the values up to the median, with those that only rounding sets apart from it."""
+    ordered = np.sort(values)
+    n_rows = len(ordered)
+    slack = 1e-5 * (ordered[n_rows // 2] - ordered[n_rows // 8]) + 1e-9
+    return (values <= ordered[n_rows // 2] + slack).astype(np.float64)
