@@ -1,0 +1,174 @@
+"""`partial_fit`, for any estimator whose model can pool and judge whole fits."""
+
+import warnings
+from collections import deque
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import clone
+
+from quorumfit.contracts import QuorumWarning, TooFewRows
+from quorumfit.data.encoding import as_table, check_weights
+from quorumfit.data.schema import Column, Schema
+from quorumfit.engines.blas import single_threaded_blas
+from quorumfit.estimators.base import QuorumEstimator
+from quorumfit.estimators.roll import Entry, roll_notes
+from quorumfit.models.stream import Group, Pooling, Stream
+
+#: `shards_` lists this many of the latest batches.
+_MAX_LISTED = 1_000
+_ROWS_A_FEATURE, _MOST_ROWS_HELD = 10, 2_000
+
+_Batch = tuple[Any, Any, Any]
+
+
+@dataclass
+class _History:
+    """What an estimator remembers between calls of `partial_fit`."""
+
+    stream: Stream[Any] = field(default_factory=Stream)
+    n_batches: int = 0
+    totals: tuple[int, int, int] = (0, 0, 0)  # rows, missing rows and outliers
+    #: The number, the group and the entry in `shards_` of each recent batch.
+    listed: deque[tuple[int, int, Entry]] = field(default_factory=lambda: deque(maxlen=_MAX_LISTED))
+    held: _Batch | None = None  # rows that are too few for a fit of their own
+
+    def including(self, batch: Any, fit: Any, pooling: Pooling[Any]) -> "_History":
+        """Return the history with one more fitted estimator's rows."""
+        number, counts = self.n_batches, (batch.n_rows_, batch.n_missing_, batch.n_outliers_)
+        stream = self.stream.add(Group(number, fit, batch.n_rows_), pooling)
+        listed = self.listed.copy()
+        listed.append((number, number, Entry(*counts, counts[2] / counts[0], "ok", "")))
+        if stream.merged:
+            into, gone = stream.merged
+            moved = [(n, into if group == gone else group, entry) for n, group, entry in listed]
+            listed = deque(moved, maxlen=_MAX_LISTED)
+        totals = tuple(a + b for a, b in zip(self.totals, counts, strict=True))
+        return _History(stream, number + 1, totals, listed)  # type: ignore[arg-type]
+
+    def roll(self) -> list[Entry]:
+        pairs = zip(self.stream.groups, self.stream.kept, strict=True)
+        rejected = {group.name for group, kept in pairs if not kept}
+        verdict = {"status": "rejected", "reason": "it disagrees with most batches"}
+        return [e._replace(**verdict) if g in rejected else e for _, g, e in self.listed]  # type: ignore[arg-type]
+
+
+class StreamingEstimator(QuorumEstimator):
+    """Adds `partial_fit`. A subclass keeps its fit in `_fit`, and supplies `_pooling`."""
+
+    _fit: Any
+
+    def _pooling(self, schema: Schema) -> Pooling[Any]:
+        """Return the rules for pooling and judging fits that have this schema."""
+        raise NotImplementedError
+
+    def _widen(self, fit: Any, old: Schema, new: Schema) -> Any:
+        """Restate a fit for a schema with more levels. Only models of categories need to."""
+        return fit
+
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Learn from one more batch, which counts as a shard and is never needed again.
+
+        Each batch gets a robust fit of its own, and the model pools the fits that agree with the
+        majority of all rows so far. A batch with under ten rows a feature is held until later
+        ones have made up the number. After `fit`, the earlier rows count as one batch.
+        `shards_` lists the latest 1,000 batches.
+        """
+        history = self._resume()
+        rows = _joined(history.held, self._aligned(X, y, sample_weight))
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", QuorumWarning)
+                batch = clone(self).fit(*rows)
+        except TooFewRows:
+            self.history_ = replace(history, held=rows if len(rows[0]) < _MOST_ROWS_HELD else None)
+            return self
+        with single_threaded_blas():
+            schema, history = self._widened(history, batch.schema_)
+            pooling = self._pooling(schema)
+            latest = history.including(
+                batch, self._widen(batch._fit, batch.schema_, schema), pooling
+            )
+            fit = latest.stream.fit(pooling)
+        is_small = len(rows[0]) < min(_ROWS_A_FEATURE * (rows[0].shape[1] + 1), _MOST_ROWS_HELD)
+        self._publish(schema, fit, latest, batch)
+        self.history_ = replace(history, held=rows) if is_small else latest
+        return self
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "schema_")
+
+    def _resume(self) -> _History:
+        if hasattr(self, "history_"):
+            return self.history_
+        if hasattr(self, "schema_"):
+            return _History().including(self, self._fit, self._pooling(self.schema_))
+        return _History()
+
+    def _aligned(self, X: Any, y: Any, weights: Any) -> _Batch:
+        """Return a batch whose columns are those of the earlier ones, in their order."""
+        table = as_table(X)
+        if isinstance(table, pd.DataFrame):
+            names = [role for role in (y, weights) if isinstance(role, str)]
+            y, weights = (table[role] if isinstance(role, str) else role for role in (y, weights))
+            table = table.drop(columns=names)
+            if hasattr(self, "feature_names_in_"):
+                absent = [name for name in self.feature_names_in_ if name not in table.columns]
+                if absent:
+                    raise ValueError(f"This batch lacks the columns {absent}. Add or rename them.")
+                table = table[self.feature_names_in_]
+        if table.shape[1] != getattr(self, "n_features_in_", table.shape[1]):
+            raise ValueError(
+                f"X has {table.shape[1]} features, but {type(self).__name__} is expecting "
+                f"{self.n_features_in_} features as input."
+            )
+        return table, y, weights
+
+    def _widened(self, history: _History, batch: Schema) -> tuple[Schema, _History]:
+        old = getattr(self, "schema_", batch)
+        features = tuple(map(_union, old.features, batch.features))
+        new = replace(old, features=features)
+        if new != old:
+            groups = [replace(g, fit=self._widen(g.fit, old, new)) for g in history.stream.groups]
+            history = replace(history, stream=replace(history.stream, groups=tuple(groups)))
+        return new, history
+
+    def _publish(self, schema: Schema, fit: Any, history: _History, batch: Any) -> None:
+        self._forget()
+        self._adopt_schema(schema)
+        self._adopt(fit)
+        self._labels, self._roll = [number for number, _, _ in history.listed], history.roll()
+        self.n_rows_, self.n_missing_, self.n_outliers_ = history.totals
+        self.n_rounds_, self.bytes_sent_ = batch.n_rounds_, batch.bytes_sent_
+        self.notes_ = roll_notes(self._labels, self._roll)
+        if self._roll[-1].status == "rejected":
+            # One fixed text, so that Python shows it once and not for every batch.
+            message = "A batch disagrees with most batches so far, and is left out: see shards_."
+            warnings.warn(message, QuorumWarning, stacklevel=3)
+
+
+def _union(old: Column, new: Column) -> Column:
+    if old.kind != new.kind:
+        raise ValueError(
+            f"Column {old.name!r} was a {old.kind} in earlier batches, but is a {new.kind} in "
+            "this one. Give it one type throughout."
+        )
+    return replace(old, levels=tuple(dict.fromkeys(old.levels + new.levels)))
+
+
+def _joined(held: _Batch | None, batch: _Batch) -> _Batch:
+    """Put a batch after the held rows. Small ones are copied, as the caller may reuse its arrays."""
+    parts = [batch] if held is None else [held, batch]
+    if held is None and len(batch[0]) >= _MOST_ROWS_HELD:
+        return batch
+    tables, targets, weights = zip(*parts, strict=True)
+    is_frame = all(isinstance(table, pd.DataFrame) for table in tables)
+    table = pd.concat(tables, ignore_index=True) if is_frame else np.concatenate(tables)
+    y = None if batch[1] is None else np.concatenate([np.asarray(target) for target in targets])
+    if all(weight is None for weight in weights):
+        return table, y, None
+    pairs = zip(weights, tables, strict=True)
+    filled = [check_weights(1 if weight is None else weight, len(rows)) for weight, rows in pairs]
+    return table, y, np.concatenate(filled)  # type: ignore[arg-type]
