@@ -1,0 +1,92 @@
+"""`RobustCovariance`."""
+
+from typing import Any
+
+import numpy as np
+
+from quorumfit.estimators.cloud import CloudEstimator
+from quorumfit.models.cloud.fit import CloudFit
+
+
+class RobustCovariance(CloudEstimator):
+    """The mean and covariance of the majority of the rows, wherever the others lie.
+
+    The estimate is the plain mean and covariance of the rows within a Mahalanobis cutoff of it,
+    corrected to be consistent at the normal. It follows a change of any column's unit or origin.
+
+    Parameters
+    ----------
+    max_outliers : float, default 0.5
+        The largest share of rows that may be outliers, the paper's η. 0 gives the plain estimate.
+    n_shards : int or "auto", default "auto"
+        How many shards to deal rows in memory into, when `fit` is given no `shards`.
+    fusion : {"median", "mean"}, default "median"
+        How the shards' own fits are combined.
+    refine : bool, default True
+        Vote and refine. False stops at the fusion: Algorithm 1 of Feng, Xu and Mannor (2014).
+    engine : int, Executor or Dask client, optional
+        Where the shards run. The default is a thread for each core.
+    timeout : float, optional
+        The seconds that a shard may take in one round.
+    random_state : int, default 0
+
+    Attributes
+    ----------
+    location_ : ndarray of shape (n_features,)
+    covariance_ : ndarray of shape (n_features, n_features)
+        Positive semidefinite.
+    precision_ : ndarray of shape (n_features, n_features)
+        Its inverse, or a generalised inverse if it is singular.
+    rank_ : int
+        The number of dimensions that the fitted rows span.
+    cutoff_ : float
+        The robust distance, not squared, beyond which a row is an outlier.
+    outlier_mask_ : ndarray of shape (n_rows,)
+        Only for data in memory.
+    shards_ : DataFrame
+        Each shard's size, share of outliers and status.
+    notes_ : list of str
+        What was left out, and what is degenerate.
+    """
+
+    def __init__(
+        self,
+        *,
+        max_outliers: float = 0.5,
+        n_shards: int | str = "auto",
+        fusion: str = "median",
+        refine: bool = True,
+        engine: Any = None,
+        timeout: float | None = None,
+        random_state: Any = 0,
+    ) -> None:
+        self.max_outliers = max_outliers
+        self.n_shards = n_shards
+        self.fusion = fusion
+        self.refine = refine
+        self.engine = engine
+        self.timeout = timeout
+        self.random_state = random_state
+
+    def mahalanobis(self, X: Any) -> Any:
+        """Return each row's squared Mahalanobis distance under `precision_`, as scikit-learn does.
+
+        A singular covariance cannot see how far a row lies off its hyperplane; `outlier_scores`
+        can.
+        """
+        self._require_fit()
+        return self._map_rows(self._fit.mahalanobis, X)
+
+    def _shape(self, n_columns: int) -> tuple[int, bool]:
+        return n_columns, True
+
+    def _adopt(self, fit: CloudFit) -> None:
+        self._fit = fit
+        varying, scale = fit.cloud.spreads > 0, fit.frame.scale
+        root = fit.cloud.axes * np.sqrt(fit.cloud.variances) * (scale * varying)[:, None]
+        whitener = fit.whitener() * (varying / scale)[:, None]
+        self.location_ = fit.location
+        with np.errstate(over="ignore"):
+            self.covariance_, self.precision_ = root @ root.T, whitener @ whitener.T
+        self.rank_ = whitener.shape[1]
+        self.cutoff_ = fit.score_cutoff

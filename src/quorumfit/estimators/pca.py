@@ -1,0 +1,170 @@
+"""`RobustPCA`."""
+
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import check_array
+
+from quorumfit.contracts import Block, Floats
+from quorumfit.data.source import is_dask
+from quorumfit.estimators.cloud import CloudEstimator
+from quorumfit.models.cloud.fit import CloudFit
+from quorumfit.models.cloud.metric import ORTHOGONAL, SCORE
+
+
+class RobustPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, CloudEstimator):
+    """The principal components of the majority of the rows, wherever the others lie.
+
+    The estimate is the plain PCA of the rows whose score and orthogonal distances from it are
+    within their cutoffs. Whole rows are set aside, not single cells. With many more columns than
+    components, no matrix of columns by columns is formed.
+
+    Parameters
+    ----------
+    n_components : int or None, default 2
+        None keeps one for each column.
+    scale : bool, default False
+        Divide each column by its median absolute deviation first.
+    max_outliers : float, default 0.5
+        The largest share of rows that may be outliers, the paper's η. 0 gives plain PCA.
+    n_shards : int or "auto", default "auto"
+        How many shards to deal rows in memory into, when `fit` is given no `shards`.
+    fusion : {"median", "mean"}, default "median"
+        How the projectors on the shards' own components are combined.
+    refine : bool, default True
+        Vote and refine. False stops at the fusion: Algorithm 1 of Feng, Xu and Mannor (2014).
+    engine : int, Executor or Dask client, optional
+        Where the shards run. The default is a thread for each core.
+    timeout : float, optional
+        The seconds that a shard may take in one round.
+    random_state : int, default 0
+
+    Attributes
+    ----------
+    components_ : ndarray of shape (n_components, n_features)
+        Orthonormal, each with its largest loading positive.
+    explained_variance_, explained_variance_ratio_ : ndarray of shape (n_components,)
+        Among the rows that were kept.
+    noise_variance_ : float
+        The mean variance in the other directions.
+    mean_, scale_ : ndarray of shape (n_features,)
+        The components are those of (X − mean_) / scale_. Without `scale` the scales are 1.
+    n_components_ : int
+    score_cutoff_, orthogonal_cutoff_ : float
+        A row with either distance beyond its cutoff is an outlier.
+    cutoff_ : float
+        1, since `outlier_scores` are distances as multiples of their cutoffs.
+    outlier_mask_ : ndarray of shape (n_rows,)
+        Only for data in memory.
+    shards_ : DataFrame
+        Each shard's size, share of outliers and status.
+    notes_ : list of str
+        What was left out, and what is degenerate.
+    """
+
+    def __init__(
+        self,
+        n_components: int | None = 2,
+        *,
+        scale: bool = False,
+        max_outliers: float = 0.5,
+        n_shards: int | str = "auto",
+        fusion: str = "median",
+        refine: bool = True,
+        engine: Any = None,
+        timeout: float | None = None,
+        random_state: Any = 0,
+    ) -> None:
+        self.n_components = n_components
+        self.scale = scale
+        self.max_outliers = max_outliers
+        self.n_shards = n_shards
+        self.fusion = fusion
+        self.refine = refine
+        self.engine = engine
+        self.timeout = timeout
+        self.random_state = random_state
+
+    def transform(self, X: Any) -> Any:
+        """Return the rows' scores on the components; NaN for a row with a missing value."""
+        self._require_fit()
+        loadings = np.ascontiguousarray((self.components_ / self.scale_).T)
+        # Centring after the product saves a copy, unless an offset would swamp the digits.
+        spread = np.sqrt(self._fit.cloud.spreads.sum()) * self._fit.frame.scale
+        swamping = bool((np.abs(self.mean_) > 100 * spread).any())
+        return self._map_rows(partial(_project, self.mean_, loadings, swamping), X)
+
+    def inverse_transform(self, X: Any) -> Any:
+        """Return the points, in the original columns, that have these scores."""
+        self._require_fit()
+        if is_dask(X):
+            scores = X.to_dask_array() if hasattr(X, "columns") else X
+        else:
+            scores = check_array(X, dtype=[np.float64, np.float32], ensure_all_finite=False)
+        if scores.shape[1] != self.n_components_:
+            raise ValueError(
+                f"X has {scores.shape[1]} columns, but there are {self.n_components_} components. "
+                "Pass what transform returned."
+            )
+        return scores @ (self.components_ * self.scale_) + self.mean_
+
+    def score_distances(self, X: Any) -> Any:
+        """Return each row's distance from the centre along the components, in their deviations."""
+        self._require_fit()
+        return self._map_rows(partial(self._fit.distances, SCORE, 1.0), X)
+
+    def orthogonal_distances(self, X: Any) -> Any:
+        """Return each row's distance from its projection on the components, after any scaling."""
+        self._require_fit()
+        return self._map_rows(partial(self._fit.distances, ORTHOGONAL, self._unit), X)
+
+    @property
+    def _n_features_out(self) -> int:
+        return self.n_components_
+
+    @property
+    def _unit(self) -> float:
+        """One unit of the fit's frame, in the units of the scores."""
+        return float(self._fit.frame.scale[0] / self.scale_[0])
+
+    def _shape(self, n_columns: int) -> tuple[int, bool]:
+        count = n_columns if self.n_components is None else self.n_components
+        is_count = isinstance(count, Integral) and 1 <= count <= n_columns
+        self._require("n_components", is_count, f"a whole number from 1 to n_features={n_columns}")
+        return int(count), bool(self.scale)
+
+    def _adopt(self, fit: CloudFit) -> None:
+        self._fit, cloud = fit, fit.cloud
+        self.mean_ = fit.location
+        self.scale_ = fit.frame.scale if fit.own_scales else np.ones(len(self.mean_))
+        self.components_ = np.ascontiguousarray(cloud.axes.T)
+        self.n_components_ = len(self.components_)
+        with np.errstate(over="ignore"):
+            self.explained_variance_ = np.square(np.sqrt(cloud.variances) * self._unit)
+            self.noise_variance_ = float(np.square(np.sqrt(cloud.noise) * self._unit))
+        total = max(cloud.spreads.sum(), cloud.variances.sum())
+        self.explained_variance_ratio_ = cloud.variances / (total or 1)
+        self.score_cutoff_ = fit.score_cutoff
+        self.orthogonal_cutoff_ = fit.orthogonal_cutoff * self._unit
+        self.cutoff_ = 1.0
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+
+def _project(mean: Floats, loadings: Floats, swamping: bool, block: Block) -> NDArray[Any]:
+    numbers = block.numbers
+    if len(block.rows) != len(numbers):
+        numbers = numbers[block.rows]
+    with np.errstate(over="ignore", invalid="ignore"):
+        if swamping:
+            return ((numbers - mean) @ loadings).astype(numbers.dtype, copy=False)
+        scores = numbers @ loadings.astype(numbers.dtype, copy=False)
+        scores -= mean @ loadings
+    return scores

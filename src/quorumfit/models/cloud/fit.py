@@ -1,0 +1,119 @@
+"""A finished PCA or covariance fit, and what it says about rows."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from quorumfit.contracts import Block, Flags, Floats, Ints
+from quorumfit.models.cloud.gate import FLAG, Gate
+from quorumfit.models.cloud.metric import ORTHOGONAL, SCORE
+from quorumfit.models.cloud.shapes import Cloud
+from quorumfit.models.cloud.space import Space
+from quorumfit.models.frame import Chunk, Frame
+
+
+@dataclass(frozen=True)
+class CloudFit:
+    """The estimate and its cutoffs, in the units of `frame`. It holds no training row."""
+
+    frame: Frame
+    own_scales: bool  # else the frame divides all columns by one number
+    cloud: Cloud  # with one axis a component
+    flat: Flags  # the components along which the fitted rows do not vary
+    gate: Gate
+    shard_positions: Ints  # the shards that kept enough rows to hide each one
+    shard_centers: Floats  # (len(shard_positions), n_columns), in the user's units
+
+    @property
+    def location(self) -> Floats:
+        return self.frame.center + self.frame.scale * self.cloud.center
+
+    @property
+    def score_cutoff(self) -> float:
+        return float(np.sqrt(self.gate.limits[FLAG, SCORE]))
+
+    @property
+    def orthogonal_cutoff(self) -> float:
+        return float(np.sqrt(self.gate.limits[FLAG, ORTHOGONAL]))
+
+    def scores(self, block: Block) -> Floats:
+        """Return each row's largest distance as a multiple of its cutoff."""
+        return self._each_row(block, self.gate.scores)
+
+    def distances(self, kind: int, unit: float, block: Block) -> Floats:
+        """Return one kind of the gate's distances, not squared, times `unit`."""
+        ruler = self.gate.ruler
+        return self._each_row(block, lambda chunk: np.sqrt(ruler.distances(chunk)[kind]) * unit)
+
+    def mahalanobis(self, block: Block) -> Floats:
+        """Return squared distances along the components that are not flat, with no padding."""
+        whitener = self.whitener()
+        affine = np.vstack([-self.cloud.center @ whitener, whitener])
+
+        def measure(chunk: Chunk) -> Floats:
+            white = chunk.z @ affine
+            return np.einsum("ij,ij->i", white, white)
+
+        return self._each_row(block, measure)
+
+    def whitener(self) -> Floats:
+        """Return the axes that are not flat, each divided by its deviation."""
+        return self.cloud.axes[:, ~self.flat] / np.sqrt(self.cloud.variances[~self.flat])
+
+    def _each_row(self, block: Block, measure: Callable[[Chunk], Floats]) -> Floats:
+        with np.errstate(over="ignore"):
+            parts = [
+                np.where(np.isnan(chunk.leverage), np.nan, measure(chunk))
+                for chunk in self.frame.split(block)
+            ]
+        return np.concatenate([np.empty(0), *parts])
+
+
+def components_of(cloud: Cloud, space: Space) -> tuple[Cloud, Flags]:
+    """Keep the components, each with its largest loading positive, and say which are flat."""
+    axes, variances = cloud.axes[:, : space.n_components], cloud.variances[: space.n_components]
+    largest = np.round(np.abs(axes), 9).argmax(axis=0)
+    axes = axes * np.sign(axes[largest, np.arange(len(variances))])
+    flat = variances <= space.rounding @ axes**2 + space.floor(cloud)
+    return Cloud(cloud.center, axes, variances, cloud.spreads), flat
+
+
+def degeneracies(fit: CloudFit, space: Space, names: Sequence[Hashable]) -> list[str]:
+    """Say in plain words in which directions the fitted rows hardly vary, or not at all."""
+    cloud = fit.cloud
+    constant = cloud.spreads == 0
+    if constant.all():
+        return [
+            "Most rows are identical, so the centre is that row, every variance is zero, and any "
+            "other row is an outlier. Lower max_outliers to fit the other rows too."
+        ]
+    notes = []
+    if constant.any():
+        notes.append(
+            f"Constant in the fitted rows, with a variance of 0: {_list(names, constant)}."
+        )
+    if (space.frame.tied & ~constant).any():
+        notes.append(
+            f"Most rows tie on one value in {_list(names, space.frame.tied & ~constant)}. The "
+            "usual other values there are fitted like a dummy's, and not taken for outliers."
+        )
+    rank, n_varying = int((~fit.flat).sum()), int((~constant).sum())
+    left = cloud.spreads.sum() - cloud.variances[~fit.flat].sum()
+    if rank < n_varying and left <= (space.rounding.mean() + space.floor(cloud)) * (
+        n_varying - rank
+    ):
+        outside = 1 - np.square(cloud.axes[:, ~fit.flat]).sum(axis=1)
+        notes.append(
+            f"The fitted rows lie on a hyperplane: they span {rank} dimensions in {n_varying} "
+            f"varying columns, through exact linear relations among "
+            f"{_list(names, (outside > 1e-8) & ~constant)}. Any row off it is an outlier; "
+            "lower max_outliers if many are."
+        )
+    return notes
+
+
+def _list(names: Sequence[Hashable], chosen: Flags, limit: int = 6) -> str:
+    columns = np.flatnonzero(chosen)
+    more = f" and {len(columns) - limit:,} more" if len(columns) > limit else ""
+    return ", ".join(str(names[column]) for column in columns[:limit]) + more

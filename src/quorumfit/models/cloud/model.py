@@ -1,0 +1,198 @@
+"""The coordinator's side of a PCA or covariance fit."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from quorumfit.contracts import Answers, Floats, Layout, Outcome, QuorumError
+from quorumfit.models.cloud import vote
+from quorumfit.models.cloud.dissent import Objection, dissenters
+from quorumfit.models.cloud.fit import CloudFit, components_of, degeneracies
+from quorumfit.models.cloud.gate import FLAG, Calibration
+from quorumfit.models.cloud.metric import Ruler
+from quorumfit.models.cloud.questions import Audit, Ballot, Finding, Proposal, Propose, Vote
+from quorumfit.models.cloud.refinement import Refinement
+from quorumfit.models.cloud.shapes import fuse
+from quorumfit.models.cloud.space import Space
+from quorumfit.models.cloud.sums import Summarize, Sums, combine
+from quorumfit.models.sampling import Sampler, credited
+from quorumfit.models.survey import Sketch, Survey
+
+#: All samples together hold about this many rows, which gives the vote's shares to 0.4%.
+_SAMPLED_ROWS = 16_000
+_MOST_SAMPLED_ROWS = 4_000
+_MOST_SAMPLED_CELLS = 4_000_000
+#: A mean of fewer rows than this could give one of them away.
+_CROWD = 10
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the user chose."""
+
+    n_components: int
+    own_scales: bool  # each column is divided by its own scale, not all by one
+    max_outliers: float
+    fusion: str
+    refine: bool
+
+    def sampler(self, layout: Layout, n_shards: int, seed: int) -> Sampler:
+        """Sample enough rows for the dimensions in which a shard makes its own fit."""
+        n_dimensions = min(layout.n_numbers, 2 * self.n_components + 10)
+        size = max(min(_SAMPLED_ROWS // n_shards, _MOST_SAMPLED_ROWS), 15 * n_dimensions, 200)
+        size = min(size, max(_MOST_SAMPLED_CELLS // layout.n_numbers, 4 * n_dimensions, 200))
+        return Sampler(layout, size, seed)
+
+
+class CloudModel:
+    """Propose on samples, vote by duels, and refine on the samples and then on all rows."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        names: Sequence[Hashable],
+        layout: Layout,
+        n_shards: int,
+        seed: int,
+    ) -> None:
+        self._settings, self._names = settings, names
+        self._sampler = settings.sampler(layout, n_shards, seed)
+        self._survey = Survey(self._sampler, n_shards)
+        self._n_steps = self._n_widenings = 0
+        self._strikes: Counter[int] = Counter()
+        self._objections: dict[int, Objection] = {}
+        self._centers: dict[int, Floats] = {}
+
+    def survey(self) -> Survey:
+        return self._survey
+
+    def propose(self, surveys: Answers[Sketch]) -> Propose:
+        settings, sampler = self._settings, self._sampler
+        self._space = Space.agree(
+            self._survey.agree(surveys),
+            np.vstack([sketch.quantiles for sketch in surveys.values]),
+            n_components=settings.n_components,
+            n_rows=surveys.n_rows.sum(),
+            own_scales=settings.own_scales,
+            precision=sampler.layout.precision,
+            max_outliers=settings.max_outliers,
+            seed=sampler.seed,
+        )
+        # Rounds on samples save passes over the rows only if most rows are not in the samples.
+        self._whole = surveys.n_rows.sum() <= 2 * np.minimum(surveys.n_rows, sampler.size).sum()
+        return Propose(sampler, self._space, whole=not settings.refine)
+
+    def fuse(self, proposals: Answers[Proposal]) -> None:
+        space, clouds = self._space, [one.cloud for one in proposals.values if one.cloud]
+        self._hear(proposals)
+        cloud = fuse(clouds, space.n_components, self._settings.fusion)
+        self._refinement = Refinement(space, space.metric(cloud), Calibration(self._n_heard))
+        self._refinement.cloud = cloud
+
+    def nominate(self, proposals: Answers[Proposal]) -> Vote:
+        self._hear(proposals)
+        space, (heard, weights) = self._space, vote.representatives(proposals)
+        clouds = [one.cloud for one in heard if one.cloud]
+        self._standing = vote.candidates(space, clouds, weights, self._settings.fusion)
+        self._suspects = vote.common_suspects(space, heard, weights)
+        self._n_suspect_rows = sum(one.count for one in heard)
+        rulers = Ruler.stack([metric.ruler() for metric in self._standing])
+        noises = np.array([metric.noise for metric in self._standing])
+        return Vote(self._sampler, space.frame, rulers, noises)
+
+    def elect(self, ballots: Answers[Ballot]) -> Summarize:
+        metric = vote.winner(self._standing, ballots, self._settings.max_outliers)
+        self._refinement = Refinement(
+            self._space, metric, Calibration(self._n_heard), self._suspects, self._n_suspect_rows
+        )
+        return self._ask()
+
+    def refine(self, summaries: Answers[Sums]) -> Summarize | None:
+        weights = credited(summaries)
+        if self._flags_too_many(summaries.values, weights):
+            self._n_widenings += 1
+            self._refinement.widen(1.3**self._n_widenings)
+            return self._ask()
+        self._n_widenings = 0
+        agreeing = self._agreeing(summaries, weights)
+        sums = combine([summaries.values[j] for j in agreeing], weights[agreeing])
+        n_rows = max(sums.count, self._whole * sums.kept * weights[agreeing].sum())
+        left = self._refinement.step(sums, n_rows, self._whole)
+        # The bar falls with each step, since rows at the cutoff can go in and out for ever.
+        self._n_steps += 1
+        if left > (0.01 if self._whole else 0.2) * self._n_steps**2:
+            return self._ask()
+        if self._whole:
+            return None
+        self._whole, self._n_steps = True, 1
+        return self._ask()
+
+    def audit(self, with_mask: bool) -> Audit:
+        refinement = self._refinement
+        return Audit(self._space.frame, refinement.gate, refinement.metric, with_mask)
+
+    def conclude(self, audits: Answers[Finding]) -> Outcome[CloudFit]:
+        findings = dict(zip(audits.shards, audits.values, strict=True))
+        rejected = {
+            shard: objection.complaint.format(self._names[objection.column])
+            for shard, objection in self._objections.items()
+        }
+        for shard, finding in findings.items():
+            if finding.column is not None and self._survey.n_shards > 1:
+                share = finding.tally.n_outliers / max(finding.tally.n_rows, 1)
+                rest = "" if shard in rejected or share == 1 else "; only the rest count"
+                rejected[shard] = (
+                    f"{share:.0%} of its rows are outliers, most of all in "
+                    f"{self._names[finding.column]}{rest}"
+                )
+        fit = finish(self._refinement, self._centers)
+        tallies = {shard: finding.tally for shard, finding in findings.items()}
+        return Outcome(fit, tallies, rejected, degeneracies(fit, self._space, self._names))
+
+    def _ask(self) -> Summarize:
+        return self._refinement.question(self._sampler, self._whole)
+
+    def _hear(self, proposals: Answers[Proposal]) -> None:
+        self._n_heard = sum(proposal.count for proposal in proposals.values)
+        if self._n_heard == 0:
+            raise QuorumError("No shard that holds a usable row proposed a fit. Fit again.")
+        self._centers = {
+            shard: proposal.cloud.center
+            for shard, proposal in zip(proposals.shards, proposals.values, strict=True)
+            if proposal.cloud and proposal.count >= _CROWD and proposal.cloud.spreads.any()
+        }
+
+    def _flags_too_many(self, parts: list[Sums], weights: Floats) -> bool:
+        if not any(part.count for part, weight in zip(parts, weights, strict=True) if weight):
+            return True
+        most = self._settings.max_outliers
+        flagged = weights @ [part.shares[FLAG] for part in parts] / weights.sum()
+        # At one half the vote has counted already, and a lost shard could tip a second count.
+        return 0 < most < 0.5 and flagged > most + 1e-9 and self._n_widenings < 20
+
+    def _agreeing(self, summaries: Answers[Sums], weights: Floats) -> list[int]:
+        """Return the answers to pool. A shard that dissents twice on all its rows stays out."""
+        barred = {s: why for s, why in self._objections.items() if self._strikes[s] >= 2}
+        heard = [j for j, part in enumerate(summaries.values) if part.count and weights[j]]
+        heard = [j for j in heard if summaries.shards[j] not in barred] or heard
+        parts = [summaries.values[j] for j in heard]
+        found = dissenters(parts, weights[heard], self._refinement.metric, self._space.wide)
+        objections = {summaries.shards[heard[i]]: why for i, why in found.items()}
+        if self._whole:
+            self._strikes.update(objections.keys())
+        self._objections = barred | objections
+        return [j for i, j in enumerate(heard) if i not in found]
+
+
+def finish(refinement: Refinement, centers: dict[int, Floats]) -> CloudFit:
+    """Freeze a refinement that has taken a step. `centers` are the shards' own, by position."""
+    assert refinement.cloud is not None
+    space, frame = refinement.space, refinement.space.frame
+    cloud, flat = components_of(refinement.cloud, space)
+    offsets = np.reshape(list(centers.values()), (len(centers), space.n_columns))
+    with np.errstate(over="ignore"):
+        own = frame.center + frame.scale * offsets
+    positions = np.array(list(centers), np.int64)
+    return CloudFit(frame, space.own_scales, cloud, flat, refinement.gate, positions, own)

@@ -1,0 +1,93 @@
+"""An estimate of where the rows lie and how they spread, and ways to combine several."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from quorumfit.contracts import Floats
+from quorumfit.models.learner.fusion import fuse_arrays, fuse_subspaces
+from quorumfit.models.screens import require, require_finite
+from quorumfit.numerics.axes import axes_of_matrix, axes_of_rows
+from quorumfit.numerics.standardize import LARGEST
+
+
+@dataclass(frozen=True)
+class Cloud:
+    """A centre and the leading part of a covariance matrix, in the frame's units."""
+
+    center: Floats
+    axes: Floats  # (n_columns, n_axes), orthonormal
+    variances: Floats  # along the axes, descending
+    spreads: Floats  # each column's variance
+
+    @classmethod
+    def of_rows(cls, rows: Floats, n_axes: int, seed: int) -> "Cloud":
+        """Return the plain mean and principal axes."""
+        center = rows.mean(axis=0)
+        offsets = rows - center
+        offsets *= max(len(rows) - 1, 1) ** -0.5
+        variances, axes = axes_of_rows(offsets, n_axes, seed)
+        return cls(center, axes, variances, np.einsum("ij,ij->j", offsets, offsets))
+
+    @property
+    def noise(self) -> float:
+        """The mean variance in the directions that the axes leave out."""
+        n_columns, n_axes = self.axes.shape
+        left = max(float(self.spreads.sum() - self.variances.sum()), 0.0)
+        return left / (n_columns - n_axes) if n_columns > n_axes else 0.0
+
+    def scatter(self, within: Floats | None = None) -> Floats:
+        """Return the covariance matrix, or that of the coordinates along orthonormal columns."""
+        loadings = self.axes if within is None else within.T @ self.axes
+        noise = self.noise
+        root = loadings * np.sqrt(np.maximum(self.variances - noise, 0))
+        return root @ root.T + noise * np.eye(len(root))
+
+    def screen(self, n_columns: int, n_axes: int) -> None:
+        """Refuse what is not the decomposition of any covariance matrix."""
+        require_finite(self.center, (n_columns,), "centre")
+        require_finite(self.axes, (n_columns, n_axes), "basis")
+        require_finite(self.variances, (n_axes,), "spectrum")
+        require_finite(self.spreads, (n_columns,), "spread")
+        require(min(self.variances.min(), self.spreads.min()) >= 0, "it has a negative variance")
+        size = max(np.abs(self.center).max(), np.sqrt(self.spreads.max()))
+        require(size <= 2 * LARGEST, "its estimate is larger than any row can be")
+        require(np.abs(self.axes).max() < 2, "its axes are not orthonormal")
+        skew = np.abs(self.axes.T @ self.axes - np.eye(n_axes)).max()
+        require(skew < 1e-6, "its axes are not orthonormal")
+        total = self.spreads.sum() * (1 + 1e-6) + 1e-12 * (self.center @ self.center) + 1e-300
+        require(self.variances.sum() <= total, "its variances do not add up")
+
+
+def pool(clouds: Sequence[Cloud], weights: Floats, seed: int) -> Cloud:
+    """Return the cloud of all their rows together, the spread between their centres included."""
+    shares = weights / weights.sum()
+    centers = np.array([cloud.center for cloud in clouds])
+    center = shares @ centers
+    noises = np.array([cloud.noise for cloud in clouds])
+    roots = [
+        (cloud.axes * np.sqrt(share * np.maximum(cloud.variances - noise, 0))).T
+        for cloud, share, noise in zip(clouds, shares, noises, strict=True)
+    ]
+    between = (centers - center) * np.sqrt(shares)[:, None]
+    variances, axes = axes_of_rows(np.vstack([*roots, between]), len(roots[0]), seed)
+    spreads = shares @ np.array([cloud.spreads for cloud in clouds]) + (between**2).sum(axis=0)
+    return Cloud(center, axes, variances + shares @ noises, spreads)
+
+
+def fuse(clouds: Sequence[Cloud], n_components: int, fusion: str) -> Cloud:
+    """Return the geometric median or the mean of the clouds, part by part: Algorithm 1."""
+    if len(clouds) == 1:
+        return clouds[0]
+    center, _ = fuse_arrays([cloud.center for cloud in clouds], fusion)
+    if n_components == len(center):
+        scatter, _ = fuse_arrays([cloud.scatter() for cloud in clouds], fusion)
+        variances, axes = axes_of_matrix(scatter, n_components)
+        return Cloud(center, axes, variances, np.maximum(scatter.diagonal(), 0))
+    basis = fuse_subspaces(np.array([cloud.axes.T[:n_components] for cloud in clouds]), fusion)[0].T
+    # A projector has no preferred axes: take those of the shards' covariances within it.
+    within, _ = fuse_arrays([cloud.scatter(basis) for cloud in clouds], fusion)
+    variances, turn = axes_of_matrix(within, n_components)
+    spreads, _ = fuse_arrays([cloud.spreads for cloud in clouds], fusion)
+    return Cloud(center, basis @ turn, variances, np.maximum(spreads, 0))
