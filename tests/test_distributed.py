@@ -2,6 +2,7 @@ import multiprocessing
 import pickle
 from concurrent.futures import ProcessPoolExecutor
 
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
@@ -256,7 +257,7 @@ def test_takes_a_frame_with_categories_gaps_and_weights(clean):
     rows = frame.dropna()
     X = np.c_[rows.x, rows.kind == "b", rows.kind == "c"]
     alone = LinearRegression().fit(X, rows.y, rows.w)
-    assert model.terms_ == ["x", "kind[b]", "kind[c]"]
+    assert model.terms_ == ["x", "kind_b", "kind_c"]
     assert model.n_missing_ == 2
     assert_allclose(model.predict(frame), np.r_[np.nan, np.nan, alone.predict(X)])
     assert model.score(frame, "y") == pytest.approx(alone.score(X, rows.y))
@@ -274,6 +275,18 @@ def test_a_random_learner_gives_one_answer_on_every_engine(clean):
 
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         assert_array_equal(fit(pool), fit(3))
+
+
+def test_files_and_dask_partitions_give_the_answer_of_the_same_shards_in_memory(clean, tmp_path):
+    frame = pd.DataFrame(clean.X, columns=list("abc")).assign(y=np.where(clean.y > 0, "up", "down"))
+    for j, part in frame.groupby(clean.shard):
+        part.to_parquet(tmp_path / f"{j}.parquet")
+    model = DistributedRobust(LogisticRegression()).fit(frame, "y", shards=clean.shard)
+    for source in (tmp_path, dd.from_pandas(frame, npartitions=7)):
+        other = clone(model).fit(source, "y")
+        assert_allclose(vector(other), vector(model), atol=1e-10)
+        assert_array_equal(np.asarray(other.predict(source)), model.predict(frame))
+        assert other.score(source, "y") == model.score(frame, "y")
 
 
 def test_neither_traffic_nor_the_model_grows_with_the_rows():

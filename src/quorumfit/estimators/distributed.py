@@ -18,7 +18,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 
 from quorumfit.contracts import Floats, Layout
-from quorumfit.data.encoding import TargetKind
+from quorumfit.data.encoding import TargetKind, check_weights
 from quorumfit.data.schema import Schema
 from quorumfit.estimators.base import QuorumEstimator
 from quorumfit.estimators.trimmed import TrimmedPCA, TrimmedRegression
@@ -134,21 +134,17 @@ class DistributedRobust(MetaEstimatorMixin, QuorumEstimator):
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return the fused learner's `score` on the complete rows, gathered in memory."""
         self._require_fit()
-        rows = np.asarray(self._map_rows(self._design.rows, X))
-        complete = np.isfinite(rows).all(axis=1)
-        arguments = {}
-        if self.schema_.targets:
-            arguments["y"] = y
-        if sample_weight is not None:
-            arguments["sample_weight"] = sample_weight
-        for name, given in arguments.items():
-            cells = arguments[name] = np.asarray(X[given] if isinstance(given, str) else given)
-            if cells.shape[:1] != complete.shape:
-                raise ValueError(f"{name} has shape {cells.shape}, but X has {len(rows)} rows.")
-            present = np.isfinite(cells) if cells.dtype.kind == "f" else pd.notna(cells)
-            complete &= present.reshape(len(rows), -1).all(axis=1)
-        kept = {name: cells[complete] for name, cells in arguments.items()}
-        return float(self.estimator_.score(rows[complete], **kept))
+        design, n_targets = self._design, len(self.schema_.targets)
+        if n_targets and y is None:
+            raise ValueError("score needs y: the targets, or the name of their column.")
+        if hasattr(X, "columns"):
+            y, sample_weight = (X[c] if isinstance(c, str) else c for c in (y, sample_weight))
+        table = np.asarray(self._map_rows(design.rows_and_targets, X, y if n_targets else None))
+        weights = check_weights(sample_weight, len(table))
+        complete = np.isfinite(table).all(axis=1) & (weights is None or np.isfinite(weights))
+        rows, targets = np.hsplit(table[complete], [len(self.terms_)])
+        weighting = {} if weights is None else {"sample_weight": weights[complete]}
+        return float(self.estimator_.score(rows, design.target(targets), **weighting))
 
     @property
     def shards_(self) -> pd.DataFrame:
@@ -205,7 +201,7 @@ class DistributedRobust(MetaEstimatorMixin, QuorumEstimator):
         self._design, self._distances = fit.design, fit.distances
         if fit.design.classes is not None:
             self.classes_ = fit.design.classes
-        dummies = [f"{c.name}[{level}]" for c in self.schema_.categories for level in c.levels[1:]]
+        dummies = [f"{c.name}_{level}" for c in self.schema_.categories for level in c.levels[1:]]
         self.terms_ = [str(column.name) for column in self.schema_.numbers] + dummies
 
     def __sklearn_tags__(self) -> Any:

@@ -40,6 +40,9 @@ class Design:
             features[(block.codes[rows] < 0).any(axis=1)] = np.nan
         return features
 
+    def rows_and_targets(self, block: Block) -> Floats:
+        return np.hstack([self.rows(block), block.targets[block.rows]])
+
 
 @dataclass(frozen=True)
 class Apply:
