@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Hashable, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -11,12 +11,24 @@ from scipy import sparse
 from sklearn.exceptions import DataConversionWarning
 from sklearn.utils import check_array
 
-from quorumfit.contracts import Block, Floats
+from quorumfit.contracts import Block, Floats, Layout
 from quorumfit.data.schema import Column, Schema, as_codes, as_numbers, describe
 
 #: What a model wants of y: nothing, one number a row, several numbers, or one or more labels.
 TargetKind: TypeAlias = Literal["none", "number", "numbers", "labels"]
 Table: TypeAlias = pd.DataFrame | NDArray[Any]
+
+
+class Request(NamedTuple):
+    """What `fit` was given beside X, and how the estimator wants the rows."""
+
+    y: Any
+    weights: Any
+    labels: Any
+    targets: TargetKind
+    n_shards: int | str
+    seed: int
+    engine: Any = None
 
 
 def as_table(X: Any) -> Table:
@@ -34,7 +46,7 @@ def as_table(X: Any) -> Table:
             raise ValueError(f"These column names occur twice: {repeated}. Rename or drop them.")
         return X
     if isinstance(X, np.ma.MaskedArray):
-        X = X.astype(np.float64).filled(np.nan)
+        X = np.ma.filled(X.astype(np.float64), np.nan)
     if type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype in (np.float64, np.float32):
         return X
     return check_array(
@@ -101,6 +113,23 @@ def check_weights(weights: Any, n_rows: int) -> Floats | None:
     return np.ascontiguousarray(weights)
 
 
+def heaviest(weights: Floats | None) -> float:
+    """Return the largest weight of a complete row."""
+    return 1.0 if weights is None else float(weights.max(initial=0, where=np.isfinite(weights)))
+
+
+def layout_of(schema: Schema, single_precision: bool, max_weight: float) -> Layout:
+    """Describe the blocks of a fit."""
+    n_levels = tuple(len(column.levels) for column in schema.categories)
+    return Layout(
+        n_numbers=len(schema.features) - len(n_levels),
+        n_levels=n_levels,
+        n_targets=len(schema.targets),
+        precision=float(np.finfo(np.float32 if single_precision else np.float64).eps),
+        max_weight=max_weight,
+    )
+
+
 def _as_matrix(table: Table) -> NDArray[Any] | None:
     """Return the table as one array if all its columns are plain floats of one type."""
     if isinstance(table, np.ndarray):
@@ -127,6 +156,11 @@ def _select(schema: Schema, table: Table) -> Table:
 def _encode(column: Column, cells: pd.Series) -> NDArray[Any]:
     if column.kind == "category":
         return as_codes(column, cells)
+    return encode_numbers(column, cells)
+
+
+def encode_numbers(column: Column, cells: pd.Series) -> NDArray[Any]:
+    """Return a column of numbers or dates as floats."""
     if column.kind == "date":
         cells = pd.to_datetime(cells, format="ISO8601")
     return as_numbers(column.name, cells)

@@ -1,6 +1,6 @@
 """A table in this process's memory, as shards."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from quorumfit.contracts import Block, Flags, Layout, Panel, Tally
-from quorumfit.data.encoding import TargetKind, as_table, learn
+from quorumfit.data.encoding import Request, as_table, heaviest, layout_of, learn
 from quorumfit.data.sampling import auto_shard_count, deal, sample_positions
 from quorumfit.data.schema import Schema
 
@@ -48,36 +48,25 @@ class MemorySource:
     """An array or DataFrame, divided by the user's labels or else by dealing."""
 
     in_memory = True
+    notes: Sequence[str] = ()
 
-    def __init__(
-        self,
-        X: Any,
-        y: Any,
-        weights: Any,
-        labels: Any,
-        *,
-        targets: TargetKind,
-        n_shards: int | str,
-        seed: int,
-    ) -> None:
-        table = as_table(X)
-        if isinstance(table, pd.DataFrame):
-            table, y, weights, labels = _take_named_columns(table, y, weights, labels)
-        self._schema, self._block = learn(table, y, weights, targets)
-        n_rows = len(table)
+    def __init__(self, schema: Schema, block: Block, labels: Any, request: Request) -> None:
+        self._schema, self._block = schema, block
+        n_rows, n_shards = len(block.rows), request.n_shards
         if labels is not None:
             self.labels, self._rows = _group(labels, n_rows)
             return
         n_terms = sum(len(column.levels) or 1 for column in self._schema.features)
         count = auto_shard_count(n_rows, n_terms) if n_shards == "auto" else int(n_shards)
-        self._rows = deal(n_rows, min(count, n_rows), seed)
+        self._rows = deal(n_rows, min(count, n_rows), request.seed)
         self.labels = list(range(len(self._rows)))
 
     def open(self, panel: Panel) -> tuple[Schema, Layout]:
         block = self._block
         shards = [MemoryShard(replace(block, rows=rows)) for rows in self._rows]
         panel.seat(dict(enumerate(shards)), dict(enumerate(map(len, self._rows))))
-        return self._schema, layout_of(self._schema, block)
+        layout = layout_of(self._schema, block.numbers.dtype == np.float32, heaviest(block.weights))
+        return self._schema, layout
 
     def outlier_mask(self, tallies: Mapping[int, Tally]) -> Flags:
         mask = np.zeros(len(self._block.rows), dtype=bool)
@@ -88,16 +77,12 @@ class MemorySource:
         return mask
 
 
-def layout_of(schema: Schema, block: Block) -> Layout:
-    """Describe a block that holds all the rows."""
-    weights = block.weights
-    return Layout(
-        n_numbers=block.numbers.shape[1],
-        n_levels=tuple(len(column.levels) for column in schema.categories),
-        n_targets=block.targets.shape[1],
-        precision=float(np.finfo(block.numbers.dtype).eps),
-        max_weight=1.0 if weights is None else weights.max(initial=0, where=np.isfinite(weights)),
-    )
+def open_memory(X: Any, request: Request) -> MemorySource:
+    """Encode an array or a DataFrame."""
+    table, y, weights, labels = as_table(X), request.y, request.weights, request.labels
+    if isinstance(table, pd.DataFrame):
+        table, y, weights, labels = _take_named_columns(table, y, weights, labels)
+    return MemorySource(*learn(table, y, weights, request.targets), labels, request)
 
 
 def _take_named_columns(frame: pd.DataFrame, *roles: Any) -> tuple[Any, ...]:

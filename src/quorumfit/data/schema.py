@@ -54,14 +54,10 @@ def describe(name: Hashable, cells: pd.Series) -> tuple[Column, NDArray[Any]]:
     if not isinstance(cells.dtype, pd.CategoricalDtype):
         if types.infer_dtype(levels) in ("date", "datetime"):
             return describe(name, pd.to_datetime(cells))
-        if _mostly_numbers(codes, levels):
+        if mostly_numbers(levels, np.bincount(codes + 1, minlength=len(levels) + 1)[1:]):
             return Column(name), as_numbers(name, cells)
-        _refuse_identifier(name, len(levels), len(cells))
-    if len(levels) > MAX_LEVELS:
-        raise ValueError(
-            f"Column {name!r} has {len(levels):,} levels, and the limit is {MAX_LEVELS:,}. "
-            "Leave it out, or merge its rare levels."
-        )
+        refuse_identifier(name, len(levels), len(cells))
+    refuse_many_levels(name, len(levels))
     return Column(name, "category", tuple(levels.tolist())), codes
 
 
@@ -89,24 +85,48 @@ def as_numbers(name: Hashable, cells: pd.Series) -> NDArray[Any]:
 def as_codes(column: Column, cells: pd.Series) -> NDArray[Any]:
     """Return each cell's position among the column's levels, -1 where missing."""
     codes, seen = pd.factorize(cells)
-    positions = pd.Index(column.levels, dtype=object).get_indexer(pd.Index(seen, dtype=object))
-    if (positions < 0).any():
-        unknown = seen[positions < 0].tolist()
+    return recode(column, codes, seen.tolist())
+
+
+def recode(column: Column, codes: NDArray[Any], seen: Sequence[Any]) -> NDArray[np.int32]:
+    """Turn positions among the levels `seen` into positions among the column's levels."""
+    known = {level: at for at, level in enumerate(column.levels)}
+    positions = [known.get(level) for level in seen]
+    if None in positions:
+        known = {spell(level): at for level, at in known.items()} | known
+        positions = [known.get(level, known.get(spell(level))) for level in seen]
+    if None in positions:
+        unknown = [level for level, at in zip(seen, positions, strict=True) if at is None]
         raise ValueError(
             f"Column {column.name!r} has levels that were never seen in the fit: "
             f"{_first_few(unknown)}. The model knows {_first_few(column.levels)}. "
             "Drop those rows, or refit with them."
         )
-    return np.append(positions, -1)[codes]
+    return np.array([*positions, -1], dtype=np.int32)[codes]
 
 
-def _mostly_numbers(codes: NDArray[Any], levels: pd.Index) -> bool:
-    counts = np.bincount(codes + 1, minlength=len(levels) + 1)[1:]
+def spell(level: Any) -> str:
+    """Write a level as a text file would, so that the code 7 matches "7" and 7.0."""
+    return str(int(level) if isinstance(level, float) and level.is_integer() else level)
+
+
+def mostly_numbers(levels: Any, counts: NDArray[Any]) -> bool:
+    """Say whether text is really numbers, perhaps with stray words among them."""
     numeric = pd.notna(pd.to_numeric(np.asarray(levels, dtype=object), errors="coerce"))
     return bool(2 * counts[numeric].sum() >= counts.sum())
 
 
-def _refuse_identifier(name: Hashable, n_levels: int, n_rows: int) -> None:
+def refuse_many_levels(name: Hashable, n_levels: int) -> None:
+    """Refuse a category column past the limit."""
+    if n_levels > MAX_LEVELS:
+        raise ValueError(
+            f"Column {name!r} has at least {n_levels:,} levels, and the limit is {MAX_LEVELS:,}. "
+            "Leave it out if it is an identifier or free text, or else merge its rare levels."
+        )
+
+
+def refuse_identifier(name: Hashable, n_levels: int, n_rows: int) -> None:
+    """Refuse text whose values hardly repeat."""
     if n_levels > _IDENTIFIER_LEVELS and n_rows < _IDENTIFIER_ROWS_A_LEVEL * n_levels:
         raise ValueError(
             f"Column {name!r} has {n_levels:,} different values in {n_rows:,} rows, so it looks "

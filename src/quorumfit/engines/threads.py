@@ -1,5 +1,6 @@
-"""The default engine: threads in this process."""
+"""The default engine: threads in this process. Other engines use it inside their workers."""
 
+import math
 import os
 import threading
 import time
@@ -14,66 +15,98 @@ def attempt(task: Callable[[Any], Any], shard: Any) -> Reply:
     """Run the task on one shard, and turn its failure into a reply."""
     try:
         return Reply("ok", task(shard))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         return Reply("failed", error=error)
 
 
 class ThreadEngine:
     """Runs shards on daemon threads, so that a hung task cannot keep the process alive."""
 
+    is_local = True
+    notes = ()
+
     def __init__(self, n_threads: int | None = None) -> None:
-        self._n_threads = n_threads or _usable_cores()
+        self._n_threads = n_threads or usable_cores()
 
     def map(
         self,
         task: Callable[[Any], Any],
         shards: Mapping[int, Any],
         timeout: float | None,
-        on_reply: Callable[[], None],
+        on_reply: Callable[[], None] = lambda: None,
+        budget: float = math.inf,
     ) -> dict[int, Reply]:
-        waiting = deque(shards)
-        started: dict[int, float] = {}
-        replies: dict[int, Reply] = {}
-        finished = threading.Event()
-
-        def record(key: int, reply: Reply) -> bool:
-            first = replies.setdefault(key, reply) is reply
-            if first:
-                on_reply()
-            if len(replies) == len(shards):
-                finished.set()
-            return first
-
-        def work() -> None:
-            while True:
-                try:
-                    key = waiting.popleft()
-                except IndexError:
-                    return
-                started[key] = time.monotonic()
-                if not record(key, attempt(task, shards[key])):
-                    return  # Too late: another thread has taken this one's place.
-
+        """As `Engine.map`, but shards not started within `budget` seconds get no reply."""
         n_threads = min(self._n_threads, len(shards))
+        run = _Run(task, shards, on_reply, time.monotonic() + budget)
         try:
             for _ in range(n_threads - (timeout is None)):
-                threading.Thread(target=work, daemon=True).start()
+                run.add_thread()
             if timeout is None:
-                work()
-            while shards and not finished.wait(None if timeout is None else timeout / 20):
-                for key, start in started.copy().items():
-                    overdue = timeout is not None and time.monotonic() - start > timeout
-                    if overdue and record(key, Reply("late")):
-                        threading.Thread(target=work, daemon=True).start()
+                run.work()
+            return run.wait(timeout)
         finally:
-            waiting.clear()  # After Ctrl-C, no further task starts.
-        return replies
+            run.waiting.clear()  # After Ctrl-C, no further task starts.
 
     def close(self) -> None:
         """Threads end with their round, so nothing is left to release."""
 
 
-def _usable_cores() -> int:
+class _Run:
+    """One round's work. A task's clock starts when it does."""
+
+    def __init__(
+        self,
+        task: Callable[[Any], Any],
+        shards: Mapping[int, Any],
+        on_reply: Callable[[], None],
+        last_start: float,
+    ) -> None:
+        self.waiting = deque(shards)
+        self._task, self._shards, self._on_reply = task, shards, on_reply
+        self._last_start = last_start
+        self._running: dict[int, float] = {}
+        self._replies: dict[int, Reply] = {}
+        self._changed = threading.Condition()
+
+    def add_thread(self) -> None:
+        threading.Thread(target=self.work, daemon=True).start()
+
+    def work(self) -> None:
+        while True:
+            with self._changed:
+                if not self.waiting:
+                    return
+                key = self.waiting.popleft()
+                self._running[key] = time.monotonic()
+            if not self._record(key, attempt(self._task, self._shards[key])):
+                return  # Too late: another thread has taken this one's place.
+
+    def wait(self, timeout: float | None) -> dict[int, Reply]:
+        with self._changed:
+            while self._running or self.waiting:
+                self._changed.wait(None if timeout is None else timeout / 20)
+                for key, start in list(self._running.items()):
+                    if timeout is not None and time.monotonic() - start > timeout:
+                        self._record(key, Reply("late"))
+                        self.add_thread()
+        return self._replies
+
+    def _record(self, key: int, reply: Reply) -> bool:
+        with self._changed:
+            if self._running.pop(key, None) is None:
+                return False
+            self._replies[key] = reply
+            if time.monotonic() > self._last_start:
+                self.waiting.clear()
+            if not self._running and not self.waiting:
+                self._changed.notify()
+            self._on_reply()
+        return True
+
+
+def usable_cores() -> int:
+    """Count the cores that this process may run on."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1

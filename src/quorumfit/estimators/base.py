@@ -15,9 +15,9 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_random_state
 
 from quorumfit.contracts import Block, Layout, Model, Outcome, QuorumWarning
-from quorumfit.data.encoding import TargetKind
+from quorumfit.data.encoding import Request, TargetKind
 from quorumfit.data.schema import Schema
-from quorumfit.data.source import map_rows, open_source
+from quorumfit.data.source import is_dask, map_rows, open_source
 from quorumfit.engines import open_engine
 from quorumfit.engines.blas import single_threaded_blas
 from quorumfit.estimators.roll import COLUMNS, roll_call, roll_notes
@@ -49,7 +49,8 @@ class QuorumEstimator(BaseEstimator):
 
         Parameters
         ----------
-        X : array or DataFrame of shape (n_rows, n_features)
+        X : array, DataFrame, Dask collection, path, list of paths or Files
+            Of shape (n_rows, n_features). Each file or Dask partition is a shard.
             Rows with a missing or infinite value are left out and counted in `n_missing_`.
         y : array of shape (n_rows,) or column name, optional
             The target, for the estimators that have one.
@@ -60,12 +61,12 @@ class QuorumEstimator(BaseEstimator):
         """
         self._check_parameters()
         seed = self._seed()
-        source = open_source(
-            X, y, sample_weight, shards, targets=self._targets, n_shards=self.n_shards, seed=seed
-        )
-        with closing(open_engine(self.engine)) as engine, single_threaded_blas():
+        request = Request(y, sample_weight, shards, self._targets, self.n_shards, seed, self.engine)
+        source = open_source(X, request)
+        with closing(open_engine(self.engine, is_dask(X))) as engine, single_threaded_blas():
             quorum = Quorum(engine, source.labels, self.timeout)
             schema, layout = source.open(quorum)
+            quorum.verified |= engine.is_local
             outcome = fit_by_quorum(
                 self._model(schema, layout, len(source.labels), seed),
                 quorum,
@@ -77,7 +78,7 @@ class QuorumEstimator(BaseEstimator):
         self._adopt(outcome.fit)
         if source.in_memory:
             self.outlier_mask_ = source.outlier_mask(outcome.tallies)
-        self._report(source.labels, quorum, outcome)
+        self._report(source.labels, quorum, outcome, [*source.notes, *engine.notes])
         return self
 
     @property
@@ -126,7 +127,9 @@ class QuorumEstimator(BaseEstimator):
         if schema.named:
             self.feature_names_in_ = np.array([c.name for c in schema.features], dtype=object)
 
-    def _report(self, labels: list[Any], quorum: Quorum, outcome: Outcome[Any]) -> None:
+    def _report(
+        self, labels: list[Any], quorum: Quorum, outcome: Outcome[Any], notes: list[str]
+    ) -> None:
         self._labels = labels
         self._roll = roll_call(len(labels), quorum, outcome)
         tallies = outcome.tallies.values()
@@ -135,7 +138,7 @@ class QuorumEstimator(BaseEstimator):
         self.n_outliers_ = sum(tally.n_outliers for tally in tallies)
         self.n_rounds_ = quorum.n_rounds
         self.bytes_sent_ = quorum.bytes_sent
-        self.notes_ = [*roll_notes(labels, self._roll), *outcome.notes]
+        self.notes_ = [*notes, *roll_notes(labels, self._roll), *outcome.notes]
         for note in self.notes_:
             warnings.warn(note, QuorumWarning, stacklevel=3)
 

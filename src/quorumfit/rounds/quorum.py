@@ -13,6 +13,7 @@ from quorumfit.rounds.progress import watcher
 
 #: A shard that fails this many rounds running, each with its retry, is asked no more.
 _MAX_STRIKES = 3
+_MOST_CAUSES = 20
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,16 @@ class Fault:
 
     status: str
     reason: str
+    error: BaseException | None = None
+
+
+@dataclass(frozen=True)
+class _Viewed:
+    question: Question[Any]
+    view: Callable[[Any], Any]
+
+    def __call__(self, seated: Any) -> Any:
+        return self.question(self.view(seated))
 
 
 class Quorum:
@@ -31,6 +42,8 @@ class Quorum:
         self.bytes_sent = 0
         self.faults: dict[int, Fault] = {}  # each shard's latest
         self.n_rows: Mapping[int, int] = {}
+        self.verified = True  # False when `n_rows` rests on the shards' own word
+        self.view: Callable[[Any], Any] | None = None  # makes a `Shard` of what was seated
         self._engine = engine
         self._labels = labels
         self._timeout = timeout
@@ -45,6 +58,14 @@ class Quorum:
         self.faults[shard] = Fault("failed", reason)
         self._shards.pop(shard, None)
 
+    def relabel(self, labels: list[Any], moved: Mapping[int, int]) -> None:
+        self._labels = labels
+        self.faults = {new: self.faults[old] for old, new in moved.items()}
+        self._strikes.clear()
+
+    def errors(self) -> list[BaseException]:
+        return [fault.error for fault in self.faults.values() if fault.error]
+
     def ask(self, question: Question[Answer], stage: str) -> Answers[Answer]:
         self.n_rounds += 1
         replies = self._collect(question, self._shards, stage)
@@ -57,17 +78,18 @@ class Quorum:
         if 2 * len(good) <= len(self._labels):
             raise self._no_majority(replies, len(good), stage)
         n_rows = np.array([self.n_rows.get(key, 0) for key in good], dtype=np.float64)
-        return Answers(good, [replies[key].answer for key in good], n_rows, verified=True)
+        return Answers(good, [replies[key].answer for key in good], n_rows, self.verified)
 
     def _collect(
         self, question: Question[Any], shards: Mapping[int, Any], stage: str
     ) -> dict[int, Reply]:
-        replies = self._engine.map(question, shards, self._timeout, self._ticker(stage, shards))
+        task = question if self.view is None else _Viewed(question, self.view)
+        replies = self._engine.map(task, shards, self._timeout, self._ticker(stage, shards))
         self.bytes_sent += len(shards) * payload_bytes(question)
         for key, reply in replies.items():
             if reply.status == "ok":
-                self.bytes_sent += payload_bytes(reply.answer)
                 try:
+                    self.bytes_sent += payload_bytes(reply.answer)
                     question.screen(reply.answer, self.n_rows.get(key))
                 except Exception as error:
                     cause = error if isinstance(error, BadReply) else "it is malformed"
@@ -85,7 +107,7 @@ class Quorum:
             self._strikes.pop(key, None)
             return
         self._strikes[key] += 1
-        self.faults[key] = Fault(reply.status, f"{self._cause(reply)} ({stage} round)")
+        self.faults[key] = Fault(reply.status, f"{self._cause(reply)} ({stage} round)", reply.error)
         if reply.status == "late" or self._strikes[key] >= _MAX_STRIKES:
             del self._shards[key]
 
@@ -94,17 +116,21 @@ class Quorum:
             return f"no reply within {self._timeout:g} s"
         if isinstance(reply.error, BadReply):
             return f"its reply failed screening: {reply.error}"
+        if type(reply.error).__module__.startswith("quorumfit"):
+            return str(reply.error)
         return f"{type(reply.error).__name__}: {reply.error}"
 
     def _no_majority(self, replies: dict[int, Reply], n_good: int, stage: str) -> BaseException:
         errors = [reply.error for reply in replies.values()]
         common = len({type(error) for error in errors}) == 1 and errors[0]
-        if common and not isinstance(common, BadReply):
+        if common and not isinstance(common, BadReply | QuorumError):
             return common
         causes = [f"  {self._labels[key]}: {fault.reason}" for key, fault in self.faults.items()]
+        if len(causes) > _MOST_CAUSES:
+            causes[_MOST_CAUSES:] = [f"  and {len(causes) - _MOST_CAUSES:,} more"]
         return QuorumError(
             f"Only {n_good} of {len(self._labels)} shards gave a usable reply in the {stage} "
-            "round, and a fit needs a majority. Mend or remove these:\n" + "\n".join(causes[:20])
+            "round, and a fit needs a majority. Mend or remove these:\n" + "\n".join(causes)
         )
 
 
@@ -114,6 +140,10 @@ def payload_bytes(message: Any) -> int:
         return message.nbytes
     if isinstance(message, list | tuple):
         return sum(map(payload_bytes, message))
+    if isinstance(message, dict):
+        return sum(map(payload_bytes, message.items()))
+    if isinstance(message, str):
+        return len(message)
     if hasattr(message, "__dataclass_fields__"):
         return sum(map(payload_bytes, vars(message).values()))
     return 0 if message is None else 8

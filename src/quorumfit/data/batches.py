@@ -1,0 +1,178 @@
+"""Rows as one node can encode them alone, before the shards have agreed on levels."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from quorumfit.contracts import Block
+from quorumfit.data.encoding import check_weights
+from quorumfit.data.schema import Schema, recode
+
+
+@dataclass(frozen=True)
+class Field:
+    """One column of the input, and how it is stored."""
+
+    name: Hashable
+    kind: str = "number"  # or "flag", "date", "text", or "category" if it is declared as one
+    order: tuple[Any, ...] = ()  # the levels in their declared order, where there is one
+
+    @property
+    def is_words(self) -> bool:
+        return self.kind in ("text", "category") or bool(self.order)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The columns to read, and their roles."""
+
+    features: tuple[Field, ...]
+    targets: tuple[Field, ...] = ()
+    labelled: bool = False  # the targets are classes, whatever they are stored as
+    weight: Field | None = None
+    group: Field | None = None  # names each row's shard
+    named: bool = True
+
+    @property
+    def numbers(self) -> list[Field]:
+        return [field for field in self.features if not field.is_words]
+
+    @property
+    def others(self) -> list[tuple[Field, bool]]:
+        """The columns of `Batch.others`, each with whether it is held as levels."""
+        return [
+            *((field, True) for field in self.features if field.is_words),
+            *((field, self.labelled) for field in self.targets),
+            *([(self.weight, False)] if self.weight else []),
+            *([(self.group, True)] if self.group else []),
+        ]
+
+
+class Coded(NamedTuple):
+    """A column as positions among its own levels, -1 where missing."""
+
+    codes: NDArray[np.int32]
+    levels: list[Any]
+
+    @classmethod
+    def of(cls, cells: Any) -> "Coded":
+        """Encode any column. An infinite number is no level."""
+        cells = pd.Series(cells, copy=False)
+        codes, levels = pd.factorize(
+            cells.mask(np.isinf(cells)) if cells.dtype.kind == "f" else cells
+        )
+        return cls(codes.astype(np.int32), levels.tolist())
+
+    def counts(self) -> dict[Any, int]:
+        """Count the rows of each level that occurs."""
+        counts = np.bincount(self.codes + 1, minlength=len(self.levels) + 1)[1:].tolist()
+        return {level: count for level, count in zip(self.levels, counts, strict=True) if count}
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A bounded run of rows."""
+
+    numbers: NDArray[Any]  # the numeric features, side by side
+    others: list[Any]  # an array or a `Coded` for each of `Plan.others`
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    @property
+    def n_bytes(self) -> int:
+        sizes = (c.codes.nbytes if isinstance(c, Coded) else c.nbytes for c in self.others)
+        return self.numbers.nbytes + sum(sizes)
+
+    def take(self, rows: NDArray[np.intp]) -> "Batch":
+        """Copy some rows."""
+        others = [
+            Coded(cells.codes[rows], cells.levels) if isinstance(cells, Coded) else cells[rows]
+            for cells in self.others
+        ]
+        return Batch(self.numbers[rows], others)
+
+    def by_group(self, plan: Plan) -> Iterator[tuple[Any, "Batch"]]:
+        """Divide the rows by the shard that they name, keeping their order."""
+        if plan.group is None:
+            yield None, self
+            return
+        codes, labels = self.others[-1]
+        if (codes < 0).any():
+            raise ValueError(
+                f"Column {plan.group.name!r} names the shards, but some of its cells are empty. "
+                "Name the shard of every row."
+            )
+        ends = np.bincount(codes, minlength=len(labels)).cumsum()
+        for label, rows in zip(labels, np.split(codes.argsort(kind="stable"), ends), strict=False):
+            if len(rows):
+                yield label, self if len(rows) == len(self) else self.take(rows)
+
+    def encode(self, plan: Plan, schema: Schema) -> Block:
+        """Give the levels the codes that all shards share."""
+        cells = iter(self.others)
+        codes = np.empty((len(self), len(schema.categories)), np.int32)
+        for at, column in enumerate(schema.categories):
+            codes[:, at] = recode(column, *next(cells))
+        targets = np.empty((len(self), len(plan.targets)))
+        for at, column in enumerate(schema.targets[: len(plan.targets)]):
+            targets[:, at] = recode(column, *next(cells)) if plan.labelled else next(cells)
+        if plan.labelled:
+            targets[targets < 0] = np.nan
+        return Block(self.numbers, codes, targets, self.weights(plan), np.arange(len(self)))
+
+    def weights(self, plan: Plan) -> NDArray[np.float64] | None:
+        """Return the rows' weights, if they have any."""
+        cells = plan.weight and self.others[-2 if plan.group else -1]
+        return check_weights(cells, len(self))
+
+
+class Portion(Protocol):
+    """Rows that can be loaded again anywhere: a stretch of a file, or a Dask partition."""
+
+    key: Any  # hashable, and unique within a fit
+    inputs: dict[
+        Hashable, Any
+    ]  # by key, the Dask futures that it is made from; an engine fills them
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether loading it takes much longer than reading it back from a scratch file."""
+
+    def batches(self, plan: Plan) -> Iterator[Batch]:
+        """Load the rows in order."""
+
+    def peek(self, plan: Plan) -> tuple[int, bool] | None:
+        """Return the number of rows and whether they are float32, if that needs no loading."""
+
+
+def side_by_side(columns: Sequence[NDArray[Any]], n_rows: int) -> NDArray[Any]:
+    """Join columns into a matrix, each of them contiguous."""
+    return np.stack(columns).T if columns else np.empty((n_rows, 0))
+
+
+def join(blocks: Sequence[Block]) -> Block:
+    """Put whole blocks end to end."""
+    if len(blocks) == 1:
+        return blocks[0]
+    numbers = np.concatenate([block.numbers for block in blocks])
+    weights = [block.weights for block in blocks if block.weights is not None]
+    return Block(
+        numbers,
+        np.concatenate([block.codes for block in blocks]),
+        np.concatenate([block.targets for block in blocks]),
+        np.concatenate(weights) if weights else None,
+        np.arange(len(numbers)),
+    )
+
+
+def no_rows(plan: Plan) -> Batch:
+    """Return an empty batch."""
+    others = [
+        Coded(np.empty(0, np.int32), []) if coded else np.empty(0) for _, coded in plan.others
+    ]
+    return Batch(np.empty((0, len(plan.numbers))), others)

@@ -1,0 +1,60 @@
+"""Read a workbook's sheet. It is written out as text, so that one reader knows every spelling."""
+
+import csv
+import io
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from quorumfit.data.readers.base import WHOLE, AmbiguousError, Part, ReadError, option
+from quorumfit.data.readers.delimited import DelimitedTable
+
+
+class ExcelTable(DelimitedTable):
+    """One sheet. The format cannot be read in pieces, but holds a million rows at most."""
+
+    def estimate_rows(self) -> int:
+        return int(self._open().size() / self._row_bytes)
+
+    def _open(self) -> Any:
+        stamp = self.path.stat().st_mtime_ns
+        return pa.BufferReader(_sheet_as_text(self.path, self.options.sheet, stamp))
+
+    def _detect(self, sample: bytes) -> str:
+        return "utf8"
+
+    def _sniff(self, text: str) -> str:
+        return ","
+
+    def _split(self, n_parts: int) -> list[Part]:
+        return [WHOLE]
+
+
+@lru_cache(maxsize=2)
+def _sheet_as_text(path: Path, sheet: str | None, stamp: int) -> bytes:
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    try:
+        with CalamineWorkbook.from_path(path, load_merged_cells=False) as book:
+            if sheet is not None and sheet not in book.sheet_names:
+                raise ReadError(f"{path} has no sheet {sheet!r}, only {book.sheet_names}.")
+            names = book.sheet_names if sheet is None else [sheet]
+            filled = [found for found in map(book.get_sheet_by_name, names) if found.height]
+    except CalamineError as error:
+        raise ReadError(f"{path} is not a workbook, or is damaged ({error}).") from error
+    if len(filled) > 1:
+        raise AmbiguousError(
+            f"{path} has several sheets: {[found.name for found in filled]}. Choose one, as in "
+            f"{option('sheet', filled[0].name)}."
+        )
+    text = io.StringIO()
+    for found in filled:
+        csv.writer(text).writerows(map(_spell, row) for row in found.iter_rows())
+    return text.getvalue().encode()
+
+
+def _spell(cell: object) -> object:
+    # A workbook stores the code 7, and the column name 2024, as floats.
+    return int(cell) if isinstance(cell, float) and cell.is_integer() else cell

@@ -1,0 +1,145 @@
+"""What a process keeps of a fit's rows between rounds, so as not to load them again."""
+
+import pickle
+import shutil
+import sys
+import tempfile
+import threading
+import uuid
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
+from typing import IO, Any
+
+from quorumfit.contracts import Block
+from quorumfit.data.batches import Batch, Plan, Portion
+
+ROW_BYTES = 400 * 2**20
+SAMPLE_BYTES = 200 * 2**20
+_WORKER_SHARE = 0.25  # of a Dask worker's memory limit; Dask starts to spill at 0.6
+
+#: A batch in memory, or its offset in the scratch file.
+_Kept = Batch | int
+
+_live: "weakref.WeakValueDictionary[str, Stash]" = weakref.WeakValueDictionary()
+
+
+class Stash:
+    """A bounded cache that lives as long as some shard of its fit does.
+
+    Every round reads all rows, so evicting would only thrash: what came first stays. A pickled
+    stash is just its name, and stands for the receiving process's own.
+    """
+
+    def __init__(self, name: str | None = None) -> None:
+        self._name = name or uuid.uuid4().hex
+        self._lock = threading.Lock()
+        self._row_room, self._sample_room = _row_allowance(), SAMPLE_BYTES
+        self._disk_room: int | None = None
+        self._scratch: IO[bytes] | None = None
+        self._rows: dict[Hashable, dict[Any, list[_Kept]]] = {}
+        self._counts: dict[Hashable, dict[Any, int]] = {}
+        self._samples: dict[Hashable, Block] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _local_stash, (self._name,)
+
+    def batches(self, portion: Portion, plan: Plan, group: Any = None) -> Iterator[Batch]:
+        """Yield a portion's rows, or only those of one group."""
+        held = self._rows.get((portion.key, plan))
+        if held is None:
+            yield from self._load(portion, plan, group)
+            return
+        for kept in held.values() if group is None else [held.get(group, [])]:
+            yield from map(self._fetch, kept)
+
+    def count(self, portion: Portion, plan: Plan, group: Any) -> int:
+        """Return the number of rows that `batches` yields."""
+        if portion.key not in self._counts:
+            if plan.group is None and (known := portion.peek(plan)):
+                return known[0]
+            return sum(map(len, self.batches(portion, plan, group)))
+        return self._counts[portion.key].get(group, 0)
+
+    def sample(self, key: Hashable, draw: Callable[[], Block]) -> Block:
+        """Return a sample, drawing it only if it is not held."""
+        if key in self._samples:
+            return self._samples[key]
+        block = draw()
+        n_bytes = sum(array.nbytes for array in vars(block).values() if array is not None)
+        with self._lock:
+            if n_bytes <= self._sample_room:
+                self._sample_room -= n_bytes
+                self._samples[key] = block
+        return block
+
+    def _load(self, portion: Portion, plan: Plan, group: Any) -> Iterator[Batch]:
+        held: dict[Any, list[_Kept]] = defaultdict(list)
+        counts: dict[Any, int] = defaultdict(int)
+        whole = True
+        try:
+            for mixed in portion.batches(plan):
+                for label, batch in mixed.by_group(plan):
+                    # Unless it is kept, a portion of many groups is read once for each of them.
+                    spill = portion.is_costly or batch is not mixed
+                    kept = self._keep(batch, spill) if whole else None
+                    whole = kept is not None
+                    if kept is not None:
+                        held[label].append(kept)
+                    counts[label] += len(batch)
+                    if group is None or group == label:
+                        yield batch
+            self._counts[portion.key] = counts
+            if whole and self._rows.setdefault((portion.key, plan), held) is held:
+                held = {}
+        finally:
+            freed = [
+                one.n_bytes for kept in held.values() for one in kept if isinstance(one, Batch)
+            ]
+            with self._lock:
+                self._row_room += sum(freed)
+
+    def _keep(self, batch: Batch, spill: bool) -> _Kept | None:
+        with self._lock:
+            if batch.n_bytes <= self._row_room:
+                self._row_room -= batch.n_bytes
+                return batch
+            if spill:
+                with suppress(OSError):  # Without a scratch file, rows are simply read again.
+                    return self._spill(batch)
+        return None
+
+    def _spill(self, batch: Batch) -> int | None:
+        if self._disk_room is None:
+            self._disk_room = shutil.disk_usage(tempfile.gettempdir()).free // 4
+        if batch.n_bytes > self._disk_room:
+            return None
+        if self._scratch is None:
+            self._scratch = tempfile.TemporaryFile()  # noqa: SIM115  # Closed with the stash.
+            weakref.finalize(self, self._scratch.close)
+        offset = self._scratch.seek(0, 2)
+        pickle.dump(batch, self._scratch, protocol=5)
+        self._scratch.flush()
+        self._disk_room -= batch.n_bytes
+        return offset
+
+    def _fetch(self, kept: _Kept) -> Batch:
+        if isinstance(kept, Batch):
+            return kept
+        assert self._scratch is not None
+        with self._lock:
+            self._scratch.seek(kept)
+            return pickle.load(self._scratch)
+
+
+def _local_stash(name: str) -> Stash:
+    return _live.setdefault(name, Stash(name))
+
+
+def _row_allowance() -> int:
+    if distributed := sys.modules.get("distributed"):
+        with suppress(ValueError):  # Not on a worker.
+            limit = distributed.get_worker().memory_manager.memory_limit
+            return int(_WORKER_SHARE * limit) if limit else ROW_BYTES
+    return ROW_BYTES

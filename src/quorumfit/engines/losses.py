@@ -1,0 +1,45 @@
+"""Tells a shard that brings its worker down from one that only happened to be there."""
+
+from collections import Counter
+from collections.abc import Collection
+from typing import Literal
+
+from quorumfit.contracts import QuorumError, Reply
+
+Loss = Literal["died", "stalled"]
+
+#: How long a new process may take to start and import, on top of any timeout.
+STARTUP_SECONDS = 30.0
+
+
+def patience(timeout: float) -> float:
+    """Return how long to wait for a worker that enforces `timeout` on its own tasks."""
+    return timeout + max(timeout / 2, 0.5)
+
+
+class Losses:
+    """A shard that was on a lost worker runs once more, alone. A second loss is its own doing."""
+
+    def __init__(self) -> None:
+        self.suspects: set[int] = set()
+        self.convicted: dict[int, Reply] = {}
+        self._workers: Counter[Loss] = Counter()
+
+    def record(self, keys: Collection[int], loss: Loss) -> dict[int, Reply]:
+        """Note the loss of a worker that had these shards. Return the replies that it settles."""
+        self._workers[loss] += 1
+        if len(keys) != 1 or not self.suspects.issuperset(keys):
+            self.suspects.update(keys)
+            return {}
+        killed = Reply("failed", error=QuorumError("two workers died while running it"))
+        verdict = dict.fromkeys(keys, killed if loss == "died" else Reply("late"))
+        self.convicted |= verdict
+        return verdict
+
+    def notes(self) -> list[str]:
+        """Say how many workers were lost."""
+        return [
+            f"{count} worker{'s' * (count > 1)} {loss} during the fit, and the work was given "
+            "to others."
+            for loss, count in self._workers.items()
+        ]

@@ -1,0 +1,101 @@
+"""What runs on a Dask worker. Questions, shards and replies travel as bytes.
+
+Each is unpickled alone, so that a damaged one costs its own shard and no other.
+"""
+
+import pickle
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+
+from quorumfit.contracts import BadReply, Reply
+from quorumfit.engines.blas import single_threaded_blas
+from quorumfit.engines.threads import ThreadEngine, attempt
+
+
+class Desk:
+    """The shards that one worker holds for one fit. Dask frees it with the client's future."""
+
+    def __init__(self) -> None:
+        self.shards: dict[int, Any] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Desk, ()  # Spilled under memory pressure, it asks for its shards again.
+
+
+@dataclass(frozen=True)
+class Order:
+    """One turn of work for one worker."""
+
+    task: bytes
+    shards: dict[int, bytes | None]  # None for a shard that the worker already holds
+    n_threads: int
+    timeout: float | None
+    budget: float
+
+
+@dataclass(frozen=True)
+class Report:
+    """The replies of the shards that were reached within the budget."""
+
+    replies: dict[int, bytes]
+    unknown: list[int]  # the worker was thought to hold these
+
+
+def open_desk(task: bytes) -> Desk:
+    """Import what the task needs, so that no timeout is spent on that."""
+    pickle.loads(task)
+    with single_threaded_blas():
+        return Desk()
+
+
+def carry_out(sealed: bytes, desk: Desk, *values: Any) -> Report:
+    """Run a pickled `Order`. `values` are those of its shards' futures, in order."""
+    order: Order = pickle.loads(sealed)
+    replies = {}
+    for key, packed in order.shards.items():
+        if packed is not None:
+            arrival = attempt(pickle.loads, packed)
+            desk.shards[key] = arrival.answer
+            if arrival.status != "ok":
+                replies[key] = arrival
+                del desk.shards[key]
+    if unknown := [key for key in order.shards if key not in desk.shards]:
+        return Report({key: _pack(reply) for key, reply in replies.items()}, unknown)
+    shards = {key: desk.shards[key] for key in order.shards}
+    slots = [
+        (inputs, name) for one in shards.values() for inputs in slots_of(one) for name in inputs
+    ]
+    for (inputs, name), value in zip(slots, values, strict=True):
+        inputs[name] = value
+    try:
+        with single_threaded_blas():
+            replies = ThreadEngine(order.n_threads).map(
+                pickle.loads(order.task), shards, order.timeout, budget=order.budget
+            )
+    finally:
+        for inputs, name in slots:
+            inputs[name] = None  # Dask must stay free to spill them.
+    return Report({key: _pack(reply) for key, reply in replies.items()}, [])
+
+
+def slots_of(shard: Any) -> Sequence[dict[Any, Any]]:
+    """Return the mappings to fill with the values of the Dask futures whose keys they hold."""
+    return getattr(shard, "inputs", ())
+
+
+def unpack(packed: bytes) -> Reply:
+    """Read one reply."""
+    reply = attempt(pickle.loads, packed).answer
+    if isinstance(reply, Reply) and reply.status in ("ok", "failed", "late"):
+        return reply
+    return Reply("failed", error=BadReply("it cannot be unpickled"))
+
+
+def _pack(reply: Reply) -> bytes:
+    try:
+        return cloudpickle.dumps(reply)
+    except Exception as error:
+        return pickle.dumps(Reply("failed", error=RuntimeError(repr(reply.error or error))))

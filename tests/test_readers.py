@@ -1,0 +1,227 @@
+import gzip
+import pickle
+from datetime import datetime
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from quorumfit.data.readers import AmbiguousError, ReadError, ReadOptions, delimited, open_table
+
+HEAD = "when,temp,site\n"
+BODY = "2024-01-15,1.5,Köln\n2024-02-03,-2.125,Paris\n2024-03-20,1234.5,Paris\n"
+CLEAN = HEAD + BODY
+EXPECTED = {
+    "when": [datetime(2024, 1, 15), datetime(2024, 2, 3), datetime(2024, 3, 20)],
+    "temp": [1.5, -2.125, 1234.5],
+    "site": ["Köln", "Paris", "Paris"],
+}
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+def read(path, names=None, **options):
+    table = pickle.loads(pickle.dumps(open_table(path, ReadOptions(**options))))
+    kinds = table.kinds(names or [name for name in table.names if name])
+    return pa.concat_tables(piece.values for piece in table.pieces(kinds)).to_pydict()
+
+
+@pytest.fixture
+def save(tmp_path):
+    def write(content, name="table.csv"):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(delimited, "_BLOCK_BYTES", 512)
+    monkeypatch.setattr(delimited, "_HEAD_BYTES", 256)
+
+
+def with_dates(*dates):
+    rows = zip(dates, BODY.splitlines(), strict=True)
+    return HEAD + "".join(f"{date}{row[10:]}\n" for date, row in rows)
+
+
+SPELLINGS = {
+    "clean": CLEAN,
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "no last line end": CLEAN[:-1],
+    "tabs": CLEAN.replace(",", "\t"),
+    "bars": CLEAN.replace(",", "|"),
+    "spaces": CLEAN.replace(",", " "),
+    "padded": CLEAN.replace(",", " , "),
+    "quoted after a space": CLEAN.replace(",Köln", ', "Köln"'),
+    "decimal commas": GERMAN,
+    "quoted decimal commas": '"' + GERMAN.replace(";", '","').replace("\n", '"\n"')[:-1],
+    "thousands points": GERMAN.replace("1234", "1.234"),
+    "thousands spaces": GERMAN.replace("1234", "1\u202f234"),
+    "thousands commas": CLEAN.replace("1234.5", '"1,234.5"'),
+    "currency": CLEAN.replace("1234.5", '"$1,234.50"'),
+    "percent": CLEAN.replace("1.5", "150%"),
+    "typeset minus": CLEAN.replace("-2.125", "−2.125"),
+    "accountant's minus": CLEAN.replace("-2.125", "(2.125)"),
+    "decomposed accents": CLEAN.replace("ö", "o\u0308"),
+    "nul padding": CLEAN.replace("Paris", "Paris\0"),
+    **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252")},
+    "title": "Readings, spring\n\n" + CLEAN,
+    "padded title": "Readings,,\n,,\n" + CLEAN,
+    "notes": "# Exported: 2024-04-01\n# Rows: 3\n" + CLEAN,
+    "group names": "Details,Values,\n" + CLEAN,
+    "units": HEAD + "UTC,°C,\n" + BODY,
+    "sep line": "sep=;\n" + GERMAN,
+    "blank rows": CLEAN.replace("Köln\n", "Köln\n\n   \n") + ",,\n,,\n\n",
+    "totals": CLEAN + "Total,1233.875,\n",
+    "trailing separators": CLEAN.replace("\n", ",\n"),
+    "trailing separators below the header": HEAD + BODY.replace("\n", ",\n"),
+    "row names of R": HEAD + "".join(f"r{i},{row}\n" for i, row in enumerate(BODY.splitlines())),
+    "cased names": " WHEN,Temp ,Site\n" + BODY,
+    "day first": with_dates("15/01/2024", "03/02/2024", "20/03/2024"),
+    "month first": with_dates("1/15/24", "2/3/24 12:00 AM", "3/20/24"),
+    "dotted dates": with_dates("15.01.2024", "03.02.2024 00:00", "20.03.2024"),
+    "month names": with_dates("15 Jan 2024", "03-Feb-2024", '"March 20, 2024"'),
+    "time zones": with_dates("2024-01-15T01:00+01:00", "2024-02-03T00:00Z", "2024/03/20"),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_everyday_spellings_give_the_clean_values(save, spelling):
+    assert read(save(SPELLINGS[spelling]), list(EXPECTED)) == EXPECTED
+
+
+def test_other_formats_give_the_clean_values(save, tmp_path):
+    openpyxl = pytest.importorskip("openpyxl")
+    pd.DataFrame(EXPECTED, index=[7, 8, 3]).to_parquet(tmp_path / "t.parquet")
+    book = openpyxl.Workbook()
+    for row in (["Readings"], [], list(EXPECTED), *zip(*EXPECTED.values(), strict=True)):
+        book.active.append(row)
+    book.save(tmp_path / "t.xlsx")
+    packed = save(gzip.compress(GERMAN.encode("utf-16")), "T.CSV.GZ")
+    for path in (packed, tmp_path / "t.parquet", tmp_path / "t.xlsx"):
+        assert read(path) == EXPECTED
+
+    book.create_sheet("Other").append(["a"])
+    book.save(tmp_path / "two.xlsx")
+    with pytest.raises(AmbiguousError, match="sheet='Sheet'"):
+        read(tmp_path / "two.xlsx")
+    assert read(tmp_path / "two.xlsx", sheet="Sheet") == EXPECTED
+
+
+def test_missing_values_have_many_spellings_but_none_is_a_level(save):
+    text = "x,dose\n1,None\n n/a ,NA\n#DIV/0!,low\n-,\n2,low\n-999,low\n"
+    assert read(save(text), missing=("-999",)) == {
+        "x": [1, None, None, None, 2, None],
+        "dose": ["None", None, "low", None, "low", "low"],
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "option", "values"),
+    [
+        ("a;b\n1.234;1\n5.678;2\n", {"decimal": ","}, [1234, 5678]),
+        ('a,b\n"1,234",1\n12,2\n', {"decimal": "."}, [1234, 12]),
+        ("a,b\n01/02/2024,1\n", {"date_order": "dmy"}, [datetime(2024, 2, 1)]),
+    ],
+)
+def test_an_ambiguous_file_names_the_option_that_settles_it(save, text, option, values):
+    with pytest.raises(AmbiguousError, match=f"column 'a'.*{next(iter(option))}="):
+        read(save(text))
+    assert read(save(text), **option)["a"] == values
+
+
+def test_a_neighbouring_column_settles_the_decimal_mark(save):
+    assert read(save("a;b\n1.234;0,5\n5.678;2\n"), ["a"]) == {"a": [1234, 5678]}
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize(
+    ("early", "late", "first", "last"),
+    [
+        ("1", "2,6", 1, 2.6),
+        ("1.234", "1.234,5", 1234, 1234.5),
+        ("", "7", None, 7),
+        ("01/02/2024", "13/02/2024", datetime(2024, 2, 1), datetime(2024, 2, 13)),
+        ("Paris", "Köln", "Paris", "Köln"),
+    ],
+)
+def test_evidence_late_in_a_file_counts(save, early, late, first, last):
+    text = "a;b\n" + f"{early};1\n" * 2000 + f"{late};1\n"
+    assert read(save(text.encode("cp1252")))["a"] == [first] * 2000 + [last]
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize("line", [2, 700])
+def test_a_stray_word_is_named_with_its_line(save, line):
+    rows = ["a,b", *["1.5,2"] * 900]
+    rows[line - 1] = "offline,2"
+    path = save("\n".join(rows))
+    with pytest.raises(ReadError, match=rf"'a' holds numbers.*'offline' \(line {line}\)"):
+        read(path)
+    assert read(path, missing=("offline",))["a"].count(None) == 1
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "message"),
+    [
+        ("", "t.csv", "is empty"),
+        (CLEAN + "2024-04-01,3", "t.csv", "line 5 has 2 cells"),
+        ("1,2\n3,5\n", "t.csv", "header=0"),
+        ("a,a\n1,2\n", "t.csv", "several columns named 'a'"),
+        (gzip.compress(CLEAN.encode() * 50)[:-20], "t.csv.gz", "cut short"),
+        ("PAR1", "t.parquet", "cut short"),
+        (CLEAN, "t.xlsx", "not a workbook"),
+    ],
+)
+def test_a_damaged_file_is_refused_with_the_cause(save, content, name, message):
+    with pytest.raises(ReadError, match=message):
+        read(save(content, name))
+
+
+def test_headers_that_look_like_data(save):
+    assert read(save("1,2\n3,5\n"), header=0) == {"x0": [1, 3], "x1": [2, 5]}
+    assert read(save("1100,1102\n3,5\n"), header=1) == {"1100": [3], "1102": [5]}
+    assert read(save("0,1\n3,5\n")) == {"0": [3], "1": [5]}
+    assert read(save("value\n1.5\n2\n")) == {"value": [1.5, 2]}
+
+
+def test_a_mistyped_name_gets_a_suggestion(save):
+    with pytest.raises(ReadError, match="Did you mean 'temp'"):
+        read(save(CLEAN), ["tmep"])
+
+
+def test_original_cells_come_as_typed(save):
+    (piece,) = open_table(save(GERMAN)).pieces({"temp": "number"}, original=True)
+    assert piece.values.column_names == ["temp"]
+    assert piece.original["temp"].to_pylist() == ["1,5", "-2,125", "1234,5"]
+    assert piece.original.column_names == list(EXPECTED)
+
+
+@given(st.lists(st.text('ab,;"\n ', max_size=8), min_size=1, max_size=20), st.integers(1, 9))
+def test_parts_hold_every_row_once_whatever_is_quoted(tmp_path_factory, notes, n_parts):
+    path = tmp_path_factory.mktemp("parts") / "t.csv"
+    notes = [f"x{note}x" for note in notes] * 20
+    pd.DataFrame({"n": np.arange(len(notes)) + 0.5, "note": notes}).to_csv(path, index=False)
+    table = open_table(path)
+    pieces = [
+        piece.values
+        for part in table.split(n_parts)
+        for piece in table.pieces({"n": "number", "note": "text"}, part)
+    ]
+    assert pa.concat_tables(pieces).to_pydict() == {
+        "n": (np.arange(len(notes)) + 0.5).tolist(),
+        "note": notes,
+    }
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_pieces_stay_small_though_a_cell_has_a_lone_quote(save):
+    table = open_table(save('n,part\n1,5" pipe\n' + "2,valve\n" * 2000))
+    sizes = [len(piece.values) for piece in table.pieces({"n": "number"})]
+    assert sum(sizes) == 2001
+    assert max(sizes) < 200
