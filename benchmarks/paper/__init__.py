@@ -1,0 +1,1 @@
+"""The claims of Distributed Robust Learning, rerun: `python -m benchmarks.paper`."""
