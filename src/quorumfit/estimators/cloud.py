@@ -9,6 +9,7 @@ from quorumfit.data.schema import Schema
 from quorumfit.estimators.streaming import StreamingEstimator
 from quorumfit.models.cloud.fit import CloudFit
 from quorumfit.models.cloud.model import CloudModel, Settings
+from quorumfit.models.cloud.pooling import CloudPooling
 
 #: Each shard sends, and the coordinator decomposes, a matrix with this many columns a round.
 MAX_AXES = 2_000
@@ -45,6 +46,9 @@ class CloudEstimator(StreamingEstimator):
             )
         names = [column.name for column in schema.features]
         return CloudModel(self._settings(schema), names, layout, n_shards, seed)
+
+    def _pooling(self, schema: Schema) -> CloudPooling:
+        return CloudPooling()
 
     def _settings(self, schema: Schema) -> Settings:
         n_components, own_scales = self._shape(len(schema.features))

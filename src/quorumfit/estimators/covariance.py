@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from quorumfit.contracts import Floats
 from quorumfit.estimators.cloud import CloudEstimator
 from quorumfit.models.cloud.fit import CloudFit
 
@@ -83,10 +84,16 @@ class RobustCovariance(CloudEstimator):
     def _adopt(self, fit: CloudFit) -> None:
         self._fit = fit
         varying, scale = fit.cloud.spreads > 0, fit.frame.scale
-        root = fit.cloud.axes * np.sqrt(fit.cloud.variances) * (scale * varying)[:, None]
-        whitener = fit.whitener() * (varying / scale)[:, None]
+        root, whitener = fit.cloud.root * varying, fit.whitener() * varying[:, None]
         self.location_ = fit.location
-        with np.errstate(over="ignore"):
-            self.covariance_, self.precision_ = root @ root.T, whitener @ whitener.T
+        self.covariance_ = _rescaled(root.T @ root, scale)
+        self.precision_ = _rescaled(whitener @ whitener.T, 1 / scale)
         self.rank_ = whitener.shape[1]
         self.cutoff_ = fit.score_cutoff
+
+
+def _rescaled(matrix: Floats, factors: Floats) -> Floats:
+    """Multiply rows and columns. What floats cannot hold becomes infinite, and never NaN."""
+    with np.errstate(over="ignore"):
+        upper = np.triu(matrix * factors * factors[:, None])
+    return upper + np.triu(upper, 1).T

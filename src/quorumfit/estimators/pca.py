@@ -138,9 +138,9 @@ class RobustPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, CloudEstimato
         return int(count), bool(self.scale)
 
     def _adopt(self, fit: CloudFit) -> None:
-        self._fit, cloud = fit, fit.cloud
+        self._fit, cloud = fit, fit.components
         self.mean_ = fit.location
-        self.scale_ = fit.frame.scale if fit.own_scales else np.ones(len(self.mean_))
+        self.scale_ = fit.frame.scale if fit.space.own_scales else np.ones(len(self.mean_))
         self.components_ = np.ascontiguousarray(cloud.axes.T)
         self.n_components_ = len(self.components_)
         with np.errstate(over="ignore"):

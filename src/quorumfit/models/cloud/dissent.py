@@ -1,18 +1,23 @@
 """Finds the shards whose rows each look ordinary, but whose moments do not."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
 
 import numpy as np
 
 from quorumfit.contracts import Flags, Floats
 from quorumfit.models.cloud.metric import Metric
-from quorumfit.models.cloud.sums import Sums, combine
+from quorumfit.models.cloud.shapes import evenly
+from quorumfit.models.cloud.sums import Sums
 from quorumfit.models.consensus import Jury
+from quorumfit.numerics.quantiles import weighted_median
 
 #: The moments of fewer rows than this are far from normal, so they are heard less sharply.
 _FEW_ROWS = 30
 _MOST_WITNESSES = 64
+_FARTHEST = 1e50
 
 
 @dataclass(frozen=True)
@@ -23,95 +28,167 @@ class Objection:
     complaint: str  # with {} for the column's name
 
 
-def dissenters(
-    parts: Sequence[Sums], weights: Floats, metric: Metric, wide: bool
-) -> dict[int, Objection]:
-    """Judge the shards by their means, then by their means and covariances together."""
-    if len(parts) < 3:
-        return {}
-    counts = np.array([part.count for part in parts], dtype=np.float64)
-    kept = np.array([part.kept for part in parts])
-    size, say = counts**2 / (counts + _FEW_ROWS), weights * kept
-    means = _whitened(np.array([part.mean - metric.center for part in parts]), metric)
-    shapes = np.array([_shape(part, metric, wide) for part in parts])
-    n_axes, off = len(metric.variances), metric.residual_dof * bool(metric.n_left)
-    mean_dof = n_axes + off
-    shape_dof = n_axes * ((n_axes + 1) / 2 + off) + bool(metric.n_left)
-    stays = [
-        _agreeing(features, Jury(np.full(len(parts), dof), size, say, kept > 0.5))
-        for features, dof in ((means, mean_dof), (np.hstack([means, shapes]), mean_dof + shape_dof))
-    ]
-    stay = stays[0] & stays[1]
-    if stay.all() or not stay.any():
-        return {}
-    rest = combine([parts[j] for j in np.flatnonzero(stay)], weights[stay])
-    return {
-        int(j): _objection(parts[j], rest, metric, wide, by_mean=not stays[0][j])
-        for j in np.flatnonzero(~stay)
-    }
+@dataclass(frozen=True)
+class Testimony:
+    """The moments of each shard's kept rows, one shard a row, and the metric that judges them."""
+
+    metric: Metric
+    means: Floats
+    products: Floats  # (k, n_components, n_columns): each score's covariance with each column
+    spreads: Floats
+    counts: Floats
+    kept: Floats  # the share of each shard's rows
+    weights: Floats  # of all its rows
+
+    @classmethod
+    def of_sums(
+        cls, metric: Metric, parts: Sequence[Sums], weights: Floats, wide: bool
+    ) -> "Testimony":
+        count = len(metric.variances)
+        # A probe begins with the components, so a wide shard has multiplied by them already.
+        bordered = np.array(
+            [
+                part.moments[:, 1 : 1 + count].T if wide else metric.axes.T @ part.moments[1:]
+                for part in parts
+            ]
+        )
+        firsts = np.array([part.moments[:, 0] for part in parts])
+        counts, kept = np.array([float(part.count) for part in parts]), firsts[:, 0]
+        means, unbiased = firsts[:, 1:] / kept[:, None], counts / np.maximum(counts - 1, 1)
+        products = bordered[:, :, 1:] - bordered[:, :, :1] * means[:, None]
+        products *= (unbiased / kept)[:, None, None]
+        squares = np.array([part.squares for part in parts]) / kept[:, None]
+        spreads = np.maximum(squares - means**2, 0) * unbiased[:, None]
+        return cls(metric, means, products, spreads, counts, kept, weights)
+
+    def only(self, shards: Flags) -> "Testimony":
+        _, *arrays = vars(self).values()
+        return Testimony(self.metric, *(array[shards] for array in arrays))
+
+    def features(self) -> tuple[Floats, Floats, Floats]:
+        """Return each shard's mean, its covariances, and its size as a multiple of the metric's.
+
+        The first two are scaled so that an honest shard's error, times its rows, is chi-square.
+        """
+        metric, k = self.metric, len(self.counts)
+        deviations = np.sqrt(metric.variances)
+        means = self._whitened(self.means - metric.center, 1.0)
+        # Each pair of components is there twice.
+        shapes = self._whitened(self.products / deviations[:, None], 0.5).reshape(k, -1)
+        explained = np.einsum("kij,ji->ki", self.products, metric.axes)
+        sizes, dof = explained @ (1 / metric.variances), metric.dof
+        if metric.n_left:
+            left = self.spreads.sum(axis=1) - explained.sum(axis=1)
+            left *= metric.residual_dof / (metric.noise * metric.n_left)
+            shapes = np.column_stack([shapes, left / np.sqrt(2 * metric.residual_dof)])
+            sizes, dof = sizes + left, dof + metric.residual_dof
+        np.clip(shapes, -_FARTHEST, _FARTHEST, out=shapes)
+        return means.clip(-_FARTHEST, _FARTHEST), shapes, sizes / max(dof, 1)
+
+    def verdicts(self) -> tuple[Flags, Flags]:
+        """Return the shards whose means agree, and those whose means and covariances both do."""
+        metric, k = self.metric, len(self.counts)
+        everyone = np.ones(k, dtype=bool)
+        if k < 3:
+            return everyone, everyone
+        means, shapes, sizes = self.features()
+        say = self.weights * self.kept
+        # In a metric that is too small for the typical shard, its noise would pass for variety.
+        typical = max(float(weighted_median(sizes, say)), 1.0)
+        n_axes, off = len(metric.variances), metric.residual_dof * bool(metric.n_left)
+        sharpness = self.counts**2 / (self.counts + _FEW_ROWS)
+        jury = Jury(np.full(k, n_axes + off), sharpness, say, self.kept > 0.5)
+        by_mean, statistics = _agreeing(means / np.sqrt(typical), jury, np.zeros(k))
+        # Shards whose means honestly differ, as slices of sorted rows do, differ in shape too.
+        excuse = jury.limits(statistics) - jury.limits(np.zeros(k))
+        dof = np.full(k, n_axes * ((n_axes + 1) / 2 + off) + bool(metric.n_left))
+        shapes /= typical
+        stay = by_mean & _agreeing(shapes, replace(jury, dof=dof), excuse)[0]
+        if stay.all() or not stay.any():
+            return everyone, everyone
+        # A tight minority, such as stuck sensors, passes any gate whole and must not take over.
+        if 2 * self.weights[stay].sum() <= self.weights.sum():
+            inner, outer = (np.average(sizes[side], weights=say[side]) for side in (stay, ~stay))
+            if 2 * inner < outer:
+                return everyone, everyone
+        return by_mean, stay
+
+    def objections(self) -> dict[int, Objection]:
+        """Return the dissenters, each with the column on which it disagrees most."""
+        by_mean, stay = self.verdicts()
+        shares = self.weights * self.kept * stay
+        shares /= shares.sum()
+        mean, product = shares @ self.means, np.tensordot(shares, self.products, 1)
+        spreads = shares @ (self.spreads + (self.means - mean) ** 2)
+        return {
+            int(j): self._objection(j, None if by_mean[j] else mean, product, spreads)
+            for j in np.flatnonzero(~stay)
+        }
+
+    def _objection(
+        self, j: Any, mean: Floats | None, product: Floats, spreads: Floats
+    ) -> Objection:
+        floor = 1e-6 * spreads.max() + 1e-100
+        ratios = np.sqrt((self.spreads[j] + floor) / (spreads + floor))
+        column = int(np.abs(np.log(ratios)).argmax())
+        widening = abs(np.log(ratios[column]))
+        beyond_chance = widening > 0.03 + 3 / np.sqrt(self.counts[j])
+        if mean is not None:
+            offset = self.means[j] - mean
+            shifted = int(self.metric.blame(offset[None])[0].argmax())
+            gap = offset[shifted] / np.sqrt(spreads[shifted] + floor)
+            if not beyond_chance or abs(gap) > widening:
+                side = "above" if gap > 0 else "below"
+                where = f"{abs(gap):.2g} standard deviations {side} the other shards'"
+                return Objection(shifted, "its mean of {} is " + where)
+        if beyond_chance:
+            return Objection(
+                column, f"its spread of {{}} is {ratios[column]:.2g} times the others'"
+            )
+        change = (self.products[j] - product) / np.sqrt(self.metric.variances)[:, None]
+        column = int(self.metric.blame(change).sum(axis=0).argmax())
+        return Objection(column, "its {} is correlated differently with the other columns")
+
+    def _whitened(self, vectors: Floats, along_share: float) -> Floats:
+        metric = self.metric
+        along = vectors @ metric.axes
+        white = along * np.sqrt(along_share / metric.variances)
+        if not metric.n_left:
+            return white
+        factor = np.sqrt(metric.residual_dof / (metric.noise * metric.n_left))
+        return np.concatenate([white, (vectors - along @ metric.axes.T) * factor], axis=-1)
 
 
-def _agreeing(features: Floats, jury: Jury) -> Flags:
+def _agreeing(features: Floats, jury: Jury, excuse: Floats) -> tuple[Flags, Floats]:
+    """Return the shards that stay, and every shard's statistic against them."""
     lengths = np.einsum("ij,ij->i", features, features)
 
+    def gaps(rows: Any, columns: Any) -> Floats:
+        return lengths[rows, None] + lengths[columns] - 2 * (features[rows] @ features[columns].T)
+
+    @cache
+    def against(kept: bytes) -> Floats:
+        say = jury.say * np.frombuffer(kept, dtype=bool)
+        shares = say / say.sum()
+        middle = shares @ features
+        # The middle is uncertain too, and leans towards each shard that is part of it.
+        variances = (1 - 2 * shares) / jury.size + shares**2 @ (1 / jury.size)
+        squares = np.maximum(lengths - 2 * (features @ middle) + middle @ middle, 0)
+        return squares / np.maximum(variances, 0.1 / jury.size)
+
     def measure(kept: Flags | None) -> Floats:
-        say = jury.say if kept is None else jury.say * kept
-        middle = say @ features / say.sum()
-        return jury.size * np.maximum(lengths - 2 * features @ middle + middle @ middle, 0)
+        if kept is not None:
+            return against(kept.tobytes())
+        # Begin at the shard that is nearest to half of the others: a mean lies between two camps.
+        squares = gaps(slice(None), np.unique(evenly(jury.say, _MOST_WITNESSES)))
+        return jury.dof + jury.size * squares[:, weighted_median(squares, jury.say).argmin()]
 
     def appeal(kept: Flags, accused: Flags) -> Floats:
         # The last shards of sorted data lie far from the middle, but each is near a neighbour.
-        witnesses = np.flatnonzero(kept)
-        witnesses = witnesses[np.argsort(-lengths[witnesses], kind="stable")[:_MOST_WITNESSES]]
-        gaps = lengths[witnesses] - 2 * features[accused] @ features[witnesses].T
-        nearest = gaps.min(axis=1) + lengths[accused]
-        return jury.size[accused] * nearest + jury.dof[accused]
+        statistics, witnesses = measure(kept), np.flatnonzero(kept)
+        witnesses = witnesses[np.argsort(-statistics[witnesses], kind="stable")[:_MOST_WITNESSES]]
+        nearest = jury.size[accused] * gaps(accused, witnesses).min(axis=1) + jury.dof[accused]
+        return np.minimum(nearest, statistics[accused]) - excuse[accused]
 
-    return jury.agreeing(measure, appeal)
-
-
-def _whitened(vectors: Floats, metric: Metric, along_share: float = 1.0) -> Floats:
-    """Scale rows so that one honest row's offset has a squared length that is chi-square."""
-    along = vectors @ metric.axes
-    white = along * np.sqrt(along_share / metric.variances)
-    if not metric.n_left:
-        return white
-    factor = np.sqrt(metric.residual_dof / (metric.noise * metric.n_left))
-    return np.hstack([white, (vectors - along @ metric.axes.T) * factor])
-
-
-def _product(part: Sums, metric: Metric, wide: bool) -> Floats:
-    """Return the covariance of each unit score (row) with each column."""
-    product = part.scatter[:, : len(metric.variances)] if wide else part.scatter @ metric.axes
-    return (product * (part.count / max(part.count - 1, 1) / np.sqrt(metric.variances))).T
-
-
-def _shape(part: Sums, metric: Metric, wide: bool) -> Floats:
-    product = _product(part, metric, wide)
-    white = _whitened(product, metric, along_share=0.5).ravel()  # Each pair is there twice.
-    if not metric.n_left:
-        return white
-    explained = np.einsum("ij,ji->i", product, metric.axes) @ np.sqrt(metric.variances)
-    residual = part.spreads.sum() * part.count / max(part.count - 1, 1) - explained
-    share = residual / (metric.noise * metric.n_left)
-    return np.append(white, share * np.sqrt(metric.residual_dof / 2))
-
-
-def _objection(part: Sums, rest: Sums, metric: Metric, wide: bool, by_mean: bool) -> Objection:
-    usual = rest.spreads + 1e-6 * rest.spreads.max() + 1e-300
-    ratios = np.sqrt((part.spreads + usual - rest.spreads) / usual)
-    column = int(np.abs(np.log(ratios)).argmax())
-    beyond_chance = abs(np.log(ratios[column])) > 0.15 + 4 / np.sqrt(part.count)
-    if by_mean:
-        offset = part.mean - rest.mean
-        shifted = int(metric.blame(offset[None])[0].argmax())
-        gap = offset[shifted] / np.sqrt(usual[shifted])
-        if not beyond_chance or abs(gap) > abs(np.log(ratios[column])):
-            side = "above" if gap > 0 else "below"
-            where = f"{abs(gap):.2g} standard deviations {side} the other shards'"
-            return Objection(shifted, "its mean of {} is " + where)
-    if beyond_chance:
-        return Objection(column, f"its spread of {{}} is {ratios[column]:.2g} times the others'")
-    change = _product(part, metric, wide) - _product(rest, metric, wide)
-    column = int(metric.blame(change).sum(axis=0).argmax())
-    return Objection(column, "its {} goes with the other columns differently")
+    stay = jury.agreeing(measure, appeal)
+    return stay, measure(stay if stay.any() else None)

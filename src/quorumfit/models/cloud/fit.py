@@ -1,12 +1,12 @@
 """A finished PCA or covariance fit, and what it says about rows."""
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from quorumfit.contracts import Block, Flags, Floats, Ints
-from quorumfit.models.cloud.gate import FLAG, Gate
+from quorumfit.models.cloud.gate import FLAG, Calibration, Gate
 from quorumfit.models.cloud.metric import ORTHOGONAL, SCORE
 from quorumfit.models.cloud.shapes import Cloud
 from quorumfit.models.cloud.space import Space
@@ -17,13 +17,45 @@ from quorumfit.models.frame import Chunk, Frame
 class CloudFit:
     """The estimate and its cutoffs, in the units of `frame`. It holds no training row."""
 
-    frame: Frame
-    own_scales: bool  # else the frame divides all columns by one number
-    cloud: Cloud  # with one axis a component
-    flat: Flags  # the components along which the fitted rows do not vary
+    space: Space
+    cloud: Cloud  # with a few axes beyond the components, for pooling with later batches
+    calibration: Calibration
     gate: Gate
+    weight: float  # of the rows that were kept
     shard_positions: Ints  # the shards that kept enough rows to hide each one
     shard_centers: Floats  # (len(shard_positions), n_columns), in the user's units
+
+    @classmethod
+    def of(
+        cls,
+        space: Space,
+        cloud: Cloud,
+        calibration: Calibration,
+        gate: Gate,
+        weight: float,
+        centers: Mapping[int, Floats],
+    ) -> "CloudFit":
+        """Make each axis's largest loading positive. `centers` are the shards' own, by position."""
+        largest = np.round(np.abs(cloud.axes), 9).argmax(axis=0)
+        signs = np.sign(cloud.axes[largest, np.arange(len(largest))])
+        offsets = np.reshape(list(centers.values()), (len(centers), space.n_columns))
+        with np.errstate(over="ignore"):
+            own = space.frame.center + space.frame.scale * offsets
+        cloud, positions = (
+            replace(cloud, axes=cloud.axes * signs),
+            np.array(list(centers), np.int64),
+        )
+        return cls(space, cloud, calibration, gate, weight, positions, own)
+
+    @property
+    def frame(self) -> Frame:
+        return self.space.frame
+
+    @property
+    def components(self) -> Cloud:
+        """The cloud without its spare axes."""
+        cloud, count = self.cloud, self.space.n_components
+        return replace(cloud, axes=cloud.axes[:, :count], variances=cloud.variances[:count])
 
     @property
     def location(self) -> Floats:
@@ -58,8 +90,10 @@ class CloudFit:
         return self._each_row(block, measure)
 
     def whitener(self) -> Floats:
-        """Return the axes that are not flat, each divided by its deviation."""
-        return self.cloud.axes[:, ~self.flat] / np.sqrt(self.cloud.variances[~self.flat])
+        """Return the components that are not flat, each divided by its deviation."""
+        cloud = self.components
+        live = cloud.variances > self.space.rounding @ cloud.axes**2 + self.space.floor(cloud)
+        return cloud.axes[:, live] / np.sqrt(cloud.variances[live])
 
     def _each_row(self, block: Block, measure: Callable[[Chunk], Floats]) -> Floats:
         with np.errstate(over="ignore"):
@@ -70,18 +104,9 @@ class CloudFit:
         return np.concatenate([np.empty(0), *parts])
 
 
-def components_of(cloud: Cloud, space: Space) -> tuple[Cloud, Flags]:
-    """Keep the components, each with its largest loading positive, and say which are flat."""
-    axes, variances = cloud.axes[:, : space.n_components], cloud.variances[: space.n_components]
-    largest = np.round(np.abs(axes), 9).argmax(axis=0)
-    axes = axes * np.sign(axes[largest, np.arange(len(variances))])
-    flat = variances <= space.rounding @ axes**2 + space.floor(cloud)
-    return Cloud(cloud.center, axes, variances, cloud.spreads), flat
-
-
-def degeneracies(fit: CloudFit, space: Space, names: Sequence[Hashable]) -> list[str]:
+def degeneracies(fit: CloudFit, names: Sequence[Hashable]) -> list[str]:
     """Say in plain words in which directions the fitted rows hardly vary, or not at all."""
-    cloud = fit.cloud
+    cloud, space = fit.cloud, fit.space
     constant = cloud.spreads == 0
     if constant.all():
         return [
@@ -98,12 +123,19 @@ def degeneracies(fit: CloudFit, space: Space, names: Sequence[Hashable]) -> list
             f"Most rows tie on one value in {_list(names, space.frame.tied & ~constant)}. The "
             "usual other values there are fitted like a dummy's, and not taken for outliers."
         )
-    rank, n_varying = int((~fit.flat).sum()), int((~constant).sum())
-    left = cloud.spreads.sum() - cloud.variances[~fit.flat].sum()
+    drowned = ~constant & (cloud.spreads <= space.floor(cloud))
+    if drowned.any() and not space.own_scales:
+        notes.append(
+            f"Beside the other columns, {_list(names, drowned)} vary too little for their "
+            "outliers to show. Use scale=True if the columns have different units."
+        )
+        return notes
+    rank, n_varying = fit.whitener().shape[1], int((~constant).sum())
+    left = cloud.spreads.sum() - cloud.variances[:rank].sum()
     if rank < n_varying and left <= (space.rounding.mean() + space.floor(cloud)) * (
         n_varying - rank
     ):
-        outside = 1 - np.square(cloud.axes[:, ~fit.flat]).sum(axis=1)
+        outside = 1 - np.square(cloud.axes[:, :rank]).sum(axis=1)
         notes.append(
             f"The fitted rows lie on a hyperplane: they span {rank} dimensions in {n_varying} "
             f"varying columns, through exact linear relations among "

@@ -1,6 +1,6 @@
 """The cutoffs that decide which rows are fitted and which are flagged."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from scipy.special import chdtr, chdtri, fdtri, ndtri
@@ -39,7 +39,7 @@ class Calibration:
     tail: float = MOST_TAIL  # the share of Gaussian rows to leave out of the next fit
     # The coefficients of variation of the kept rows' score and orthogonal distances to the power
     # 2/3, which is nearly normal. They widen the cutoffs for data that is not Gaussian.
-    dispersions: tuple[float, float] = (0.0, 0.0)
+    dispersions: Floats = field(default_factory=lambda: np.zeros(2))
     slack: float = 1.0  # multiplies every limit
 
     @property

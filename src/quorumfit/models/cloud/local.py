@@ -11,6 +11,7 @@ from quorumfit.models.cloud.space import FLAT, Space
 from quorumfit.models.frame import Chunk
 from quorumfit.numerics.axes import axes_of_rows
 from quorumfit.numerics.ellipsoids import attract
+from quorumfit.numerics.standardize import LARGEST
 
 #: A row this many times as far out as the majority, in squared distance, starts no fit.
 _GROSS = 400
@@ -21,17 +22,21 @@ _FEW_ROWS = 100
 _TIES = 1 + 1e-7
 
 
-def majority(sample: Chunk, space: Space) -> tuple[Flags, Floats | None]:
-    """Return the rows to keep and, for PCA, the directions in which all rows spread most."""
+def majority(sample: Chunk, space: Space, pooled: bool) -> tuple[Flags, Floats | None]:
+    """Return the rows to keep and, for PCA, the directions in which all rows spread most.
+
+    Rows too few for an ellipsoid are nearly all kept, or only their core if the fit will be
+    `pooled` with others.
+    """
     rows, radii = sample.z[:, 1:], sample.leverage
     n_rows = len(rows)
     n_core = max(math.ceil((1 - space.max_outliers) * n_rows - 1e-9), n_rows // 2 + 1)
     edge = float(np.partition(radii, n_core - 1)[n_core - 1])
     if edge == 0 or n_core == n_rows:
-        return radii <= edge, None
+        return radii <= max(min(edge, LARGEST), radii.min()), None
     ridge = space.steps + space.rounding + FLAT**2 * edge
     if not space.partial:
-        return _ellipsoid(np.ascontiguousarray(rows), ridge, n_core, space.seed), None
+        return _ellipsoid(np.ascontiguousarray(rows), ridge, n_core, space.seed, pooled), None
     # Outliers that can bend the components show among the leading axes of all the rows, so a
     # full covariance of those few scores, and of what they leave, tells them apart.
     count = space.n_components + min(space.n_components, 8) + 2
@@ -42,13 +47,15 @@ def majority(sample: Chunk, space: Space) -> tuple[Flags, Floats | None]:
     left = np.sqrt(np.maximum(radii - np.einsum("ij,ij->i", scores, scores), 0))
     blur = float((ridge * (1 - squares.sum(axis=1))).max()) + FLAT * edge
     points, ridge = np.column_stack([scores, left]), np.append(ridge @ squares, abs(blur))
-    return _ellipsoid(points, ridge, n_core, space.seed), axes * np.sqrt(variances)
+    return _ellipsoid(points, ridge, n_core, space.seed, pooled), axes * np.sqrt(variances)
 
 
-def _ellipsoid(points: Floats, ridge: Floats, n_core: int, seed: int) -> Flags:
+def _ellipsoid(points: Floats, ridge: Floats, n_core: int, seed: int, pooled: bool) -> Flags:
     """Run several starts to their ends, and keep the rows of the one that wins the duels."""
     n_points, size = points.shape
     radii = _ball(points, n_core)
+    if pooled and n_points < 5 * size:
+        return _nearest(radii, n_core)
     plausible = radii <= _GROSS * (np.partition(radii, n_core - 1)[n_core - 1] + ridge.max())
     if plausible.sum() <= size + 2:  # Any so few points fit an ellipsoid equally well.
         return plausible

@@ -28,12 +28,14 @@ class Ruler:
     def distances(self, chunk: Chunk) -> Floats:
         """Return three squared distances a row, with shape (..., 3, n_rows)."""
         images = self.projection @ chunk.z.T
+        if not self.partial:
+            return self.mix @ np.square(images, out=images)
         # By Pythagoras; the last image turns the length from the origin into that from the centre.
-        lengths = images[..., -1, :] + chunk.leverage if self.partial else None
+        lengths = images[..., -1, :] + chunk.leverage
+        images[..., -1, :] = 0
         distances = self.mix @ np.square(images, out=images)
-        if lengths is not None:
-            orthogonal = distances[..., ORTHOGONAL, :]
-            np.fmax(orthogonal + lengths, 0, out=orthogonal)
+        orthogonal = distances[..., ORTHOGONAL, :]
+        np.fmax(orthogonal + lengths, 0, out=orthogonal)
         return distances
 
 
@@ -90,17 +92,6 @@ class Metric:
             mix[SUSPECT, n_axes:-1] = 1
         return Ruler(projection, mix, bool(self.n_left))
 
-    def reach(self, other: "Metric") -> float:
-        """Return the mean squared distance, in this metric, of rows spread as `other` says."""
-        offset, noise = other.center - self.center, other.noise * bool(other.n_left)
-        excess = other.variances - noise
-        along = np.square(self.axes.T @ other.axes) @ excess + noise + (offset @ self.axes) ** 2
-        total = float(np.abs(along) @ (1 / self.variances))
-        if self.n_left:
-            everywhere = excess.sum() + noise * len(offset) + offset @ offset
-            total += max(everywhere - along.sum(), 0.0) / self.noise
-        return total
-
     def blame(self, offsets: Floats) -> Floats:
         """Return how much of each row's squared distance a change in one column could remove."""
         evenly = 1 / self.noise if self.n_left else 0.0
@@ -108,6 +99,24 @@ class Metric:
         slopes = (offsets @ self.axes * sharpness) @ self.axes.T + evenly * offsets
         curvatures = np.maximum(self.axes**2 @ sharpness + evenly, 1 / self.variances.max())
         return np.square(slopes / np.sqrt(curvatures))
+
+
+def reaches_between(metrics: Sequence[Metric]) -> Floats:
+    """Return the mean squared distance of rows spread as each says (row), in each (column)."""
+    centers, axes = np.array([m.center for m in metrics]), np.array([m.axes for m in metrics])
+    noises = np.array([metric.noise * bool(metric.n_left) for metric in metrics])[:, None]
+    excess = np.array([metric.variances for metric in metrics]) - noises
+    totals = excess.sum(axis=1) + noises[:, 0] * centers.shape[1]
+    reaches = np.empty((len(metrics), len(metrics)))
+    for column, judge in enumerate(metrics):
+        offsets = centers - judge.center
+        along = (np.square(judge.axes.T @ axes) @ excess[:, :, None])[:, :, 0]
+        along = np.abs(along + noises) + np.square(offsets @ judge.axes)
+        reaches[:, column] = along @ (1 / judge.variances)
+        if judge.n_left:
+            off = totals + np.square(offsets).sum(axis=1) - along.sum(axis=1)
+            reaches[:, column] += np.maximum(off, 0) / judge.noise
+    return reaches
 
 
 def champion(reaches: Floats) -> int:

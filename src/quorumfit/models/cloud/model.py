@@ -8,8 +8,8 @@ import numpy as np
 
 from quorumfit.contracts import Answers, Floats, Layout, Outcome, QuorumError
 from quorumfit.models.cloud import vote
-from quorumfit.models.cloud.dissent import Objection, dissenters
-from quorumfit.models.cloud.fit import CloudFit, components_of, degeneracies
+from quorumfit.models.cloud.dissent import Objection, Testimony
+from quorumfit.models.cloud.fit import CloudFit, degeneracies
 from quorumfit.models.cloud.gate import FLAG, Calibration
 from quorumfit.models.cloud.metric import Ruler
 from quorumfit.models.cloud.questions import Audit, Ballot, Finding, Proposal, Propose, Vote
@@ -38,12 +38,16 @@ class Settings:
     fusion: str
     refine: bool
 
-    def sampler(self, layout: Layout, n_shards: int, seed: int) -> Sampler:
-        """Sample enough rows for the dimensions in which a shard makes its own fit."""
+    def least_rows(self, layout: Layout) -> int:
+        """Return enough rows for the dimensions in which a shard makes its own fit."""
         n_dimensions = min(layout.n_numbers, 2 * self.n_components + 10)
-        size = max(min(_SAMPLED_ROWS // n_shards, _MOST_SAMPLED_ROWS), 15 * n_dimensions, 200)
-        size = min(size, max(_MOST_SAMPLED_CELLS // layout.n_numbers, 4 * n_dimensions, 200))
-        return Sampler(layout, size, seed)
+        affordable = _MOST_SAMPLED_CELLS // layout.n_numbers
+        return max(min(15 * n_dimensions, affordable), 4 * n_dimensions, 200)
+
+    def sampler(self, layout: Layout, n_shards: int, seed: int) -> Sampler:
+        affordable = _MOST_SAMPLED_CELLS // layout.n_numbers
+        size = min(_SAMPLED_ROWS // n_shards, _MOST_SAMPLED_ROWS, affordable)
+        return Sampler(layout, max(size, self.least_rows(layout)), seed)
 
 
 class CloudModel:
@@ -82,11 +86,16 @@ class CloudModel:
         )
         # Rounds on samples save passes over the rows only if most rows are not in the samples.
         self._whole = surveys.n_rows.sum() <= 2 * np.minimum(surveys.n_rows, sampler.size).sum()
-        return Propose(sampler, self._space, whole=not settings.refine)
+        n_shards = self._survey.n_shards
+        # A proposal only has to be near, but wide rows need numbers to show any direction at all.
+        size = sampler.size if self._space.wide else settings.least_rows(sampler.layout)
+        size = max(size, _MOST_SAMPLED_ROWS // n_shards)
+        return Propose(sampler, self._space, size, not settings.refine, n_shards > 1)
 
     def fuse(self, proposals: Answers[Proposal]) -> None:
         space, clouds = self._space, [one.cloud for one in proposals.values if one.cloud]
         self._hear(proposals)
+        self._weight = float(credited(proposals).sum())
         cloud = fuse(clouds, space.n_components, self._settings.fusion)
         self._refinement = Refinement(space, space.metric(cloud), Calibration(self._n_heard))
         self._refinement.cloud = cloud
@@ -94,8 +103,7 @@ class CloudModel:
     def nominate(self, proposals: Answers[Proposal]) -> Vote:
         self._hear(proposals)
         space, (heard, weights) = self._space, vote.representatives(proposals)
-        clouds = [one.cloud for one in heard if one.cloud]
-        self._standing = vote.candidates(space, clouds, weights, self._settings.fusion)
+        self._standing = vote.candidates(space, heard, weights, self._settings.fusion)
         self._suspects = vote.common_suspects(space, heard, weights)
         self._n_suspect_rows = sum(one.count for one in heard)
         rulers = Ruler.stack([metric.ruler() for metric in self._standing])
@@ -118,7 +126,8 @@ class CloudModel:
         self._n_widenings = 0
         agreeing = self._agreeing(summaries, weights)
         sums = combine([summaries.values[j] for j in agreeing], weights[agreeing])
-        n_rows = max(sums.count, self._whole * sums.kept * weights[agreeing].sum())
+        self._weight = sums.kept * float(weights[agreeing].sum())
+        n_rows = float(max(sums.count, self._whole * self._weight))
         left = self._refinement.step(sums, n_rows, self._whole)
         # The bar falls with each step, since rows at the cutoff can go in and out for ever.
         self._n_steps += 1
@@ -147,9 +156,9 @@ class CloudModel:
                     f"{share:.0%} of its rows are outliers, most of all in "
                     f"{self._names[finding.column]}{rest}"
                 )
-        fit = finish(self._refinement, self._centers)
+        fit = self._refinement.finish(self._weight, self._centers)
         tallies = {shard: finding.tally for shard, finding in findings.items()}
-        return Outcome(fit, tallies, rejected, degeneracies(fit, self._space, self._names))
+        return Outcome(fit, tallies, rejected, degeneracies(fit, self._names))
 
     def _ask(self) -> Summarize:
         return self._refinement.question(self._sampler, self._whole)
@@ -178,21 +187,10 @@ class CloudModel:
         heard = [j for j, part in enumerate(summaries.values) if part.count and weights[j]]
         heard = [j for j in heard if summaries.shards[j] not in barred] or heard
         parts = [summaries.values[j] for j in heard]
-        found = dissenters(parts, weights[heard], self._refinement.metric, self._space.wide)
+        metric, wide = self._refinement.metric, self._space.wide
+        found = Testimony.of_sums(metric, parts, weights[heard], wide).objections()
         objections = {summaries.shards[heard[i]]: why for i, why in found.items()}
         if self._whole:
             self._strikes.update(objections.keys())
         self._objections = barred | objections
         return [j for i, j in enumerate(heard) if i not in found]
-
-
-def finish(refinement: Refinement, centers: dict[int, Floats]) -> CloudFit:
-    """Freeze a refinement that has taken a step. `centers` are the shards' own, by position."""
-    assert refinement.cloud is not None
-    space, frame = refinement.space, refinement.space.frame
-    cloud, flat = components_of(refinement.cloud, space)
-    offsets = np.reshape(list(centers.values()), (len(centers), space.n_columns))
-    with np.errstate(over="ignore"):
-        own = frame.center + frame.scale * offsets
-    positions = np.array(list(centers), np.int64)
-    return CloudFit(frame, space.own_scales, cloud, flat, refinement.gate, positions, own)

@@ -1,10 +1,11 @@
 """What the shards are asked when they propose, vote and are audited."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
-from quorumfit.contracts import Floats, Shard, Tally
+from quorumfit.contracts import Floats, Ints, Shard, Tally
 from quorumfit.models.cloud.gate import Calibration, Gate
 from quorumfit.models.cloud.local import majority
 from quorumfit.models.cloud.metric import ORTHOGONAL, SCORE, Metric, Ruler
@@ -39,14 +40,18 @@ class Propose:
 
     sampler: Sampler
     space: Space
+    size: int  # the most sampled rows to use
     whole: bool
+    one_of_many: bool
 
     def __call__(self, shard: Shard) -> Proposal:
         space = self.space
         sample, density = self.sampler.draw(shard, space.frame)
         if density == 0:
             return Proposal(None, None, 0, 0.0)
-        kept, suspects = majority(sample, space)
+        if len(sample.z) > self.size:
+            sample = sample.take(_random_rows(len(sample.z), self.size, space.seed))
+        kept, suspects = majority(sample, space, pooled=self.one_of_many and not self.whole)
         cloud, count = Cloud.of_rows(sample.z[kept, 1:], space.n_axes, space.seed), int(kept.sum())
         if self.whole:
             refinement = Refinement(
@@ -71,6 +76,11 @@ class Propose:
             width = min(max(suspects.shape[1], 1), 2 * self.space.n_axes)
             require_finite(suspects, (n_columns, width), "basis")
             require(np.abs(suspects).max() < 1e120, "its estimate is larger than any row can be")
+
+
+@lru_cache(maxsize=8)
+def _random_rows(n_rows: int, size: int, seed: int) -> Ints:
+    return np.random.default_rng(seed).permutation(n_rows)[:size]
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """Reweighting: fit the rows that pass the gate, then move the gate to the new fit."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from quorumfit.contracts import Floats
+from quorumfit.models.cloud.fit import CloudFit
 from quorumfit.models.cloud.gate import (
     FLAG,
     KEEP,
@@ -47,12 +49,17 @@ class Refinement:
     def question(self, sampler: Sampler, whole: bool) -> Summarize:
         return Summarize(sampler, self.space.frame, self.gate, self.probe, whole)
 
+    def finish(self, weight: float, centers: Mapping[int, Floats]) -> CloudFit:
+        """Freeze the estimate. See `CloudFit.of` for the arguments."""
+        assert self.cloud is not None
+        return CloudFit.of(self.space, self.cloud, self.calibration, self.gate, weight, centers)
+
     def widen(self, factor: float) -> None:
         """Let more rows through, and leave the estimate as it is."""
         self._move(self.metric, replace(self.calibration, slack=self.calibration.slack * factor))
 
     def step(self, sums: Sums, n_rows: float, whole: bool) -> float:
-        """Adopt the fit of these sums. Return the error left, as a share of the sampling variance."""
+        """Adopt the fit of these sums. Return the squared error left, in sampling variances."""
         before, tail = self.space, max(self.calibration.tail, self.calibration.flag_tail)
         cloud, change = self._solve(sums, n_rows)
         if whole:
@@ -68,7 +75,7 @@ class Refinement:
         # A lone value has just lost its excuse, so the rows must be sifted once more.
         if (cloud.spreads * (before.steps != self.space.steps)).any():
             return np.inf
-        echo = 0.5 if whole and self.space.wide else min(_ECHO * max(tail, new_tail), 0.5)
+        echo = 0.5 if whole and self.space.wide else min(_ECHO * max(tail * whole, new_tail), 0.5)
         unsettled = abs(np.log(new_tail / tail)) > np.log(4)
         return change * min(n_rows, _MOST_ROWS) * (echo / (1 - echo)) ** 2 + 0.03 * unsettled
 
@@ -106,7 +113,7 @@ class Refinement:
         if old is None:
             expected, center = metric.axes * metric.variances, metric.center
         else:
-            expected, center = old.axes * old.variances @ (old.axes.T @ metric.axes), old.center
+            expected, center = old.product(metric.axes), old.center
         moved = np.vstack([cloud.center - center, ((product - expected) / metric.variances**0.5).T])
         along = moved @ metric.axes
         squares = np.square(along / np.sqrt(metric.variances))

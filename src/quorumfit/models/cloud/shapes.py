@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quorumfit.contracts import Floats
+from quorumfit.contracts import Floats, Ints
 from quorumfit.models.learner.fusion import fuse_arrays, fuse_subspaces
 from quorumfit.models.screens import require, require_finite
 from quorumfit.numerics.axes import axes_of_matrix, axes_of_rows
@@ -34,15 +34,34 @@ class Cloud:
     def noise(self) -> float:
         """The mean variance in the directions that the axes leave out."""
         n_columns, n_axes = self.axes.shape
+        if n_axes == n_columns:
+            return 0.0
         left = max(float(self.spreads.sum() - self.variances.sum()), 0.0)
-        return left / (n_columns - n_axes) if n_columns > n_axes else 0.0
+        return left / (n_columns - n_axes)
 
-    def scatter(self, within: Floats | None = None) -> Floats:
-        """Return the covariance matrix, or that of the coordinates along orthonormal columns."""
-        loadings = self.axes if within is None else within.T @ self.axes
-        noise = self.noise
-        root = loadings * np.sqrt(np.maximum(self.variances - noise, 0))
-        return root @ root.T + noise * np.eye(len(root))
+    @property
+    def root(self) -> Floats:
+        """The matrix whose square, rootᵀ root, is the covariance less its even noise."""
+        return (self.axes * np.sqrt(np.maximum(self.variances - self.noise, 0))).T
+
+    @property
+    def outline(self) -> Floats:
+        """Each column's mean and deviation: enough to tell which clouds are alike."""
+        return np.append(self.center, np.sqrt(self.spreads))
+
+    def times(self, factor: float) -> "Cloud":
+        """Multiply the covariance."""
+        return Cloud(self.center, self.axes, self.variances * factor, self.spreads * factor)
+
+    def product(self, directions: Floats) -> Floats:
+        """Return the covariance matrix times these columns."""
+        root = self.root
+        return root.T @ (root @ directions) + self.noise * directions
+
+    def scatter(self) -> Floats:
+        """Return the covariance matrix of a cloud that has all its axes."""
+        root = self.root
+        return root.T @ root
 
     def screen(self, n_columns: int, n_axes: int) -> None:
         """Refuse what is not the decomposition of any covariance matrix."""
@@ -62,14 +81,13 @@ class Cloud:
 
 def pool(clouds: Sequence[Cloud], weights: Floats, seed: int) -> Cloud:
     """Return the cloud of all their rows together, the spread between their centres included."""
+    if len(clouds) == 1:
+        return clouds[0]
     shares = weights / weights.sum()
     centers = np.array([cloud.center for cloud in clouds])
     center = shares @ centers
     noises = np.array([cloud.noise for cloud in clouds])
-    roots = [
-        (cloud.axes * np.sqrt(share * np.maximum(cloud.variances - noise, 0))).T
-        for cloud, share, noise in zip(clouds, shares, noises, strict=True)
-    ]
+    roots = [cloud.root * np.sqrt(share) for cloud, share in zip(clouds, shares, strict=True)]
     between = (centers - center) * np.sqrt(shares)[:, None]
     variances, axes = axes_of_rows(np.vstack([*roots, between]), len(roots[0]), seed)
     spreads = shares @ np.array([cloud.spreads for cloud in clouds]) + (between**2).sum(axis=0)
@@ -82,12 +100,21 @@ def fuse(clouds: Sequence[Cloud], n_components: int, fusion: str) -> Cloud:
         return clouds[0]
     center, _ = fuse_arrays([cloud.center for cloud in clouds], fusion)
     if n_components == len(center):
-        scatter, _ = fuse_arrays([cloud.scatter() for cloud in clouds], fusion)
+        # In the typical shard's units, since outliers may have widened the frame's.
+        units = np.sqrt(np.median([cloud.spreads for cloud in clouds], axis=0))
+        units = np.outer(*[np.where(units > 1e-6, np.minimum(units, 1), 1)] * 2)
+        scatter = units * fuse_arrays([cloud.scatter() / units for cloud in clouds], fusion)[0]
         variances, axes = axes_of_matrix(scatter, n_components)
         return Cloud(center, axes, variances, np.maximum(scatter.diagonal(), 0))
     basis = fuse_subspaces(np.array([cloud.axes.T[:n_components] for cloud in clouds]), fusion)[0].T
     # A projector has no preferred axes: take those of the shards' covariances within it.
-    within, _ = fuse_arrays([cloud.scatter(basis) for cloud in clouds], fusion)
+    within, _ = fuse_arrays([basis.T @ cloud.product(basis) for cloud in clouds], fusion)
     variances, turn = axes_of_matrix(within, n_components)
     spreads, _ = fuse_arrays([cloud.spreads for cloud in clouds], fusion)
     return Cloud(center, basis @ turn, variances, np.maximum(spreads, 0))
+
+
+def evenly(weights: Floats, count: int) -> Ints:
+    """Return the positions at the middles of `count` equal shares of the weight."""
+    ends = np.cumsum(weights)
+    return np.searchsorted(ends, (np.arange(count) + 0.5 + 1e-6) * (ends[-1] / count))

@@ -50,7 +50,7 @@ class Space:
     ) -> "Space":
         """Build on the survey's frame and on its pooled quantiles, of shape (count, n_columns)."""
         # Values whose squares overflow are faults, not the other level of a dummy.
-        absurd = frame.tied & (frame.scale > LARGEST * np.maximum(np.abs(frame.center), 1))
+        absurd = frame.tied & (frame.scale / LARGEST > np.maximum(np.abs(frame.center), 1))
         scale = np.where(absurd, np.maximum(np.abs(frame.center), 1), frame.scale)
         coarse, scale = _coarse_columns(quantiles, replace(frame, scale=scale))
         steps = coarse.astype(np.float64)
@@ -114,11 +114,12 @@ def _coarse_columns(quantiles: Floats, frame: Frame) -> tuple[Flags, Floats]:
     """Find the columns of many ties or of two values, and measure them by their other values."""
     with np.errstate(over="ignore"):
         gaps = np.sort(np.abs(quantiles - frame.center), axis=0)
+    gaps = np.minimum(gaps, np.finfo(np.float64).max)
     count, n_ties = len(gaps), (gaps == 0).sum(axis=0)
     typical = gaps[np.minimum((count + n_ties - 1) // 2, count - 1), np.arange(gaps.shape[1])]
     # An evenly split dummy has its median between its values.
     alike = (np.abs(gaps - typical) <= 1e-9 * typical).sum(axis=0) > max(2 * _COARSE * count, 4)
-    many = (n_ties >= max(_COARSE * count, 3)) & (typical < LARGEST * frame.scale)
+    many = (n_ties >= max(_COARSE * count, 3)) & (typical / LARGEST < frame.scale)
     scale = np.where(many & ~frame.tied, np.maximum(typical, frame.scale), frame.scale)
     return frame.tied | many | alike, scale
 

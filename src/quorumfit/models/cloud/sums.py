@@ -48,10 +48,9 @@ class Sums:
         )
 
     @property
-    def dispersions(self) -> tuple[float, float]:
+    def dispersions(self) -> Floats:
         first, second = self.roots / self.kept
-        score, orthogonal = np.sqrt(np.maximum(second - first**2, 0)) / (first + 1e-100)
-        return float(score), float(orthogonal)
+        return np.sqrt(np.maximum(second - first**2, 0)) / (first + 1e-100)
 
 
 def combine(parts: Sequence[Sums], weights: Floats) -> Sums:

@@ -3,10 +3,10 @@
 import numpy as np
 from scipy.special import chdtri
 
-from quorumfit.contracts import Answers, Floats, Ints
-from quorumfit.models.cloud.metric import Metric, champion
+from quorumfit.contracts import Answers, Floats
+from quorumfit.models.cloud.metric import Metric, champion, reaches_between
 from quorumfit.models.cloud.questions import Ballot, Proposal
-from quorumfit.models.cloud.shapes import Cloud, fuse, pool
+from quorumfit.models.cloud.shapes import evenly, fuse, pool
 from quorumfit.models.cloud.space import Space
 from quorumfit.models.sampling import credited
 from quorumfit.numerics.axes import axes_of_rows
@@ -24,30 +24,32 @@ def representatives(proposals: Answers[Proposal]) -> tuple[list[Proposal], Float
     chosen = np.flatnonzero(weights)
     if len(chosen) <= _MOST_HEARD:
         return [proposals.values[j] for j in chosen], weights[chosen]
-    chosen, counts = np.unique(_evenly(weights, _MOST_HEARD), return_counts=True)
+    chosen, counts = np.unique(evenly(weights, _MOST_HEARD), return_counts=True)
     return [proposals.values[j] for j in chosen], counts.astype(np.float64)
 
 
-def candidates(space: Space, clouds: list[Cloud], weights: Floats, fusion: str) -> list[Metric]:
+def candidates(space: Space, heard: list[Proposal], weights: Floats, fusion: str) -> list[Metric]:
     """Return fits so diverse that one is sound even when most of the shards are spoiled."""
+    clouds = [proposal.cloud for proposal in heard if proposal.cloud]
     ball = Metric.ball(space.n_columns, space.n_components, _SEED_VARIANCE)
     if len(clouds) == 1:
         return [space.metric(clouds[0]), ball]
-    outlines = np.array([np.append(cloud.center, np.sqrt(cloud.spreads)) for cloud in clouds])
+    outlines = np.array([cloud.outline for cloud in clouds])
     distances = np.square(outlines - np.median(outlines, axis=0)).sum(axis=1)
     by_distance = np.argsort(distances, kind="stable")
     by_size = np.argsort([cloud.spreads.sum() for cloud in clouds], kind="stable")
     own = {
-        *by_distance[_evenly(weights[by_distance], _BY_DISTANCE)],
-        *by_size[_evenly(weights[by_size], _BY_SIZE)],
+        *by_distance[evenly(weights[by_distance], _BY_DISTANCE)],
+        *by_size[evenly(weights[by_size], _BY_SIZE)],
     }
-    near = by_distance[: len(clouds) // 2 + 1]
-    standing = [
-        pool(clouds, weights, space.seed),  # Right for sorted rows, where each shard is a slice.
-        pool([clouds[j] for j in near], weights[near], space.seed),
-        fuse(clouds, space.n_components, fusion),
-        *(clouds[j] for j in sorted(own)),
-    ]
+    # All together are right for sorted rows, of which each shard is a slice.
+    groups = [by_distance, by_distance[: len(clouds) // 2 + 1]]
+    for j in sorted(own):  # A shard with too few rows for a fit borrows from those most like it.
+        size = min(-(-4 * space.n_axes // heard[j].count), len(clouds) // 4 + 1)
+        gaps = np.square(outlines - outlines[j]).sum(axis=1)
+        groups.append(np.argsort(gaps, kind="stable")[:size])
+    standing = [pool([clouds[j] for j in group], weights[group], space.seed) for group in groups]
+    standing.append(fuse(clouds, space.n_components, fusion))
     return [*map(space.metric, standing), ball]
 
 
@@ -79,11 +81,5 @@ def winner(standing: list[Metric], ballots: Answers[Ballot], max_outliers: float
         expected = chdtri(max(metric.dof + metric.residual / metric.noise, 1), max_outliers)
         stretched.append(metric.stretched(max(radius / expected, 1.0)))
     with np.errstate(over="ignore", invalid="ignore"):
-        reaches = np.array([[judge.reach(one) for judge in stretched] for one in stretched])
+        reaches = reaches_between(stretched)
     return stretched[champion(np.nan_to_num(reaches, nan=np.inf))]
-
-
-def _evenly(weights: Floats, count: int) -> Ints:
-    """Return the positions at the middles of `count` equal shares of the weight."""
-    ends = np.cumsum(weights)
-    return np.searchsorted(ends, (np.arange(count) + 0.5 + 1e-6) * (ends[-1] / count))
