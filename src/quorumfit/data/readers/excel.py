@@ -37,11 +37,12 @@ def _sheet_as_text(path: Path, sheet: str | None, stamp: int) -> bytes:
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
-        with CalamineWorkbook.from_path(path, load_merged_cells=False) as book:
+        with CalamineWorkbook.from_path(path) as book:
             if sheet is not None and sheet not in book.sheet_names:
                 raise ReadError(f"{path} has no sheet {sheet!r}, only {book.sheet_names}.")
             names = book.sheet_names if sheet is None else [sheet]
-            filled = [found for found in map(book.get_sheet_by_name, names) if found.height]
+            sheets = (book.get_sheet_by_name(name, load_merged_cells=False) for name in names)
+            filled = [found for found in sheets if found.height]
     except CalamineError as error:
         raise ReadError(f"{path} is not a workbook, or is damaged ({error}).") from error
     if len(filled) > 1:
