@@ -1,10 +1,12 @@
 """The names and order in which a linear model's terms are shown, and its predictions."""
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from quorumfit.contracts import Block, Floats
 from quorumfit.data.schema import Schema
+from quorumfit.estimators.summary import coefficient_table
 from quorumfit.models.linear.fit import LinearFit
 
 INTERCEPT = "(intercept)"
@@ -52,3 +54,16 @@ def linear_predictor(fit: LinearFit, starts: NDArray[np.intp], block: Block) -> 
         values += np.where(codes < 0, np.nan, coefficients[start + codes])
     values[np.isinf(values)] = np.nan
     return values if len(block.rows) == len(values) else values[block.rows]
+
+
+def term_table(schema: Schema, fit: LinearFit, level: float, clustered: bool) -> pd.DataFrame:
+    """Return the intercept and the coefficients with their uncertainty."""
+    if clustered and fit.n_clusters < 2:
+        raise ValueError(
+            "Errors clustered by shard need a fit to at least two shards. Pass shards= to fit."
+        )
+    terms = np.append(np.flatnonzero(fit.free[:1]), shown_terms(schema, fit))
+    names = np.array(term_names(schema), dtype=object)[terms].tolist()
+    estimates, errors = fit.coefficients()[terms], fit.standard_errors(clustered)[terms]
+    dof = fit.n_clusters - 1 if clustered else fit.dof
+    return coefficient_table(names, estimates, errors, fit.estimable[terms], dof, level)

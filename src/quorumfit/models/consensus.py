@@ -17,6 +17,8 @@ from quorumfit.numerics.quantiles import weighted_median
 _FALSE_ALARM = 1e-3
 #: A dissenter lies this many times as far from the consensus as the typical shard does.
 _FAR = 5.0
+#: It is also beyond this many standard deviations of the shards that agree.
+_SPREADS = 4.0
 #: Offsets below this many noise scales never count, and with few witnesses the bar is higher.
 _NEGLIGIBLE = 0.1
 _NEGLIGIBLE_FOR_ONE_WITNESS = 0.7
@@ -73,7 +75,15 @@ class Jury:
         n_witnesses = max(voice.sum() ** 2 / (voice @ voice) / 2, 1.0)
         negligible = max(_NEGLIGIBLE, _NEGLIGIBLE_FOR_ONE_WITNESS / n_witnesses)
         chance = chdtri(np.maximum(self.dof, 1), _FALSE_ALARM / len(statistics))
-        return chance + self.size * (_FAR**2 * typical + negligible**2)
+        tolerated = _FAR**2 * typical
+        # The median was chosen to err low. Those who pass show how widely honest shards differ.
+        for _ in range(_MAX_PASSES):
+            limits = chance + self.size * (tolerated + negligible**2)
+            wider = _SPREADS**2 * self._heterogeneity(statistics, voice * (statistics <= limits))
+            if not wider > tolerated:
+                break
+            tolerated = wider
+        return limits
 
     def offsets(self, statistics: Floats) -> Floats:
         """Return how far each shard lies from the estimate, in noise scales."""
@@ -86,6 +96,12 @@ class Jury:
     def _excess(self, statistics: Floats) -> Floats:
         noise = self.dof + 2 * np.sqrt(2 * self.dof)
         return (statistics - noise) / np.maximum(self.size, 1)
+
+    def _heterogeneity(self, statistics: Floats, voice: Floats) -> float:
+        """Return the mean squared offset, less twice the error with which noise lets us know it."""
+        weights = voice / max(voice.sum(), 1e-300) / np.maximum(self.size, 1)
+        excess = np.where(voice > 0, statistics - self.dof, 0)
+        return float(weights @ excess - 2 * np.sqrt(2 * self.dof @ weights**2))
 
     def _quiet_half(self, statistics: Floats) -> Flags:
         voice, loudness = self._voice(), (statistics - self.dof) / np.maximum(self.size, 1)

@@ -8,6 +8,8 @@ from quorumfit.contracts import Floats
 #: A residual of u scales falls at N_BINS·u / (u + KNEE): finely near zero, and finite for any u.
 N_BINS = 48
 KNEE = 3.0
+#: Past this leverage, a billion scales out, distance earns a row no more benefit of the doubt.
+FARTHEST_DOUBT = 1e18
 
 
 @njit(cache=True, nogil=True, error_model="numpy")
@@ -17,6 +19,7 @@ def weigh(
     weights: Floats,
     variance: float,
     doubt: float,
+    limit: float,
     reach: float,
     edges: Floats,
     trust: Floats,
@@ -26,12 +29,14 @@ def weigh(
 ) -> None:
     """Set each row's weight ψ(r)/r and slope ψ′(r), and add it to the census.
 
-    A residual counts in units of √(variance + doubt·leverage), and not at all beyond `reach`.
+    A residual counts in units of √variance, or of √(variance + doubt·leverage) in a row whose
+    leverage is past `limit`, and not at all beyond `reach`.
     `edges` divide the rows into shells by leverage, each with its `trust` and its row of the
     census. A row is shared between its two nearest bins, so the census is continuous in the data.
     """
     for i in range(len(residuals)):
-        spread = np.sqrt(variance + doubt * leverage[i]) if weights[i] > 0 else 1.0
+        beyond = min(leverage[i], FARTHEST_DOUBT) if leverage[i] > limit else 0.0
+        spread = np.sqrt(variance + doubt * beyond)
         size = abs(residuals[i]) / spread
         t = min(size / reach, 1.0) ** 2
         soft[i] = weights[i] * (1 - t) ** 2

@@ -5,7 +5,7 @@ from numba import njit
 from numpy.typing import NDArray
 
 from quorumfit.contracts import Floats
-from quorumfit.numerics.standardize import FAST_MATH
+from quorumfit.numerics.standardize import FAST_MATH, LARGEST
 
 #: A column is an alias when the earlier ones leave no more than this share of its squared length.
 ALIAS_TOLERANCE = 1e-12
@@ -28,7 +28,7 @@ def factor(
     rank = 0
     for a in range(size):
         row, term = root[a, a:], order[a]
-        usable = row[0] > ALIAS_TOLERANCE * gram[term, term] + floor[term]
+        usable = row[0] > ALIAS_TOLERANCE * gram[term, term] + floor[term] + LARGEST**-2
         scale = 1 / np.sqrt(row[0]) if usable else 0.0
         rank += usable
         for b in range(len(row)):

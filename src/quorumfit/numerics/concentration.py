@@ -18,6 +18,7 @@ def concentrate(
     y: Floats,
     order: NDArray[np.intp],
     ridge: Floats,
+    floor: Floats,
     n_kept: int,
     lost: float,
     radius: float,
@@ -37,7 +38,7 @@ def concentrate(
     """
     n_rows, n_terms = len(y), len(ridge)
     root, pull, step = np.empty((len(order), len(order))), np.empty(n_terms), np.empty(n_terms)
-    work, ones, floor = np.empty(n_rows), np.empty(n_rows), np.empty(n_terms)
+    work, ones = np.empty(n_rows), np.empty(n_rows)
     for i in range(n_rows):
         ones[i] = 1.0
     for start in range(len(weights)):
@@ -48,7 +49,7 @@ def concentrate(
             for i in range(n_rows):
                 work[i] = weight[i] * residual[i]
             for a in range(n_terms):
-                pull[a], floor[a] = -ridge[a] * theta[a], 0.0
+                pull[a] = -ridge[a] * theta[a]
                 for b in range(a + 1):
                     gram[a, b] = 0.0
             add_transposed(z, codes, starts, work, pull)

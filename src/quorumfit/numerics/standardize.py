@@ -9,7 +9,7 @@ from quorumfit.contracts import Floats
 #: Lets loops vectorise, while NaN and infinity keep their meaning.
 FAST_MATH = {"reassoc", "contract", "nsz"}
 #: Standardised cells are clipped here, so that sums of their products cannot overflow.
-LARGEST = 1e100
+LARGEST = 1e30
 
 
 @njit(cache=True, nogil=True, fastmath=FAST_MATH, error_model="numpy")

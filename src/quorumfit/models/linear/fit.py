@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quorumfit.contracts import Flags, Floats
+from quorumfit.contracts import Flags, Floats, Ints
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,14 @@ class LinearFit:
         theta[..., 0] -= theta[..., numbers] @ (self.origin / self.scale)
         theta[..., numbers] /= self.scale
         return theta
+
+    def variances(self, numbers: Floats, levels: Ints) -> Floats:
+        """Return the variance of each row's predictor, in squared units, given its levels' terms."""
+        z = np.column_stack([np.ones(len(numbers)), (numbers - self.origin) / self.scale])
+        width = z.shape[1]
+        spread = z @ self.covariance[:width, :width] + 2 * self.covariance[levels, :width].sum(1)
+        between = self.covariance[levels[:, :, None], levels[:, None, :]].sum(axis=(1, 2))
+        return np.einsum("ij,ij->i", z, spread) + between
 
     def standard_errors(self, clustered: bool = False) -> Floats:
         """Return one for each of `coefficients`; NaN for a term that was not estimated."""

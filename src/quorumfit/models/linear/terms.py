@@ -87,6 +87,20 @@ class Terms:
             return factor.rank
         return float(np.vdot(factor.inverse(), gram))
 
+    def identify(self, theta: Floats, gram: Floats) -> tuple[Floats, "Factor", Flags, Flags]:
+        """Restate theta with baselines and aliases at zero, which changes no fitted value.
+
+        Also return the Gram matrix's factor, and which terms are free and which estimable.
+        """
+        factor = self.factor(gram, 1.0, natural=True)
+        theta = self.without_baselines(theta)
+        theta -= theta[factor.aliases] @ factor.blind_directions(gram)
+        free = np.zeros(len(self), dtype=bool)
+        free[self.natural] = True
+        estimable = free.copy()
+        estimable[factor.aliases] = False
+        return theta, factor, free, estimable
+
     def without_baselines(self, theta: Floats) -> Floats:
         """Return the same predictions with each baseline's term moved into the free ones."""
         theta = theta.copy()
@@ -135,6 +149,9 @@ class Factor:
         for direction, alias in zip(directions, self.aliases, strict=True):
             direction[:] = -self.solve(gram[alias])
             direction[alias] = 1
+        # Rounding leaves traces of terms that take no part in an alias.
+        parts = np.abs(directions) * np.sqrt(gram.diagonal())
+        directions[parts < 1e-9 * parts.max(axis=1, keepdims=True, initial=0)] = 0
         return directions
 
 

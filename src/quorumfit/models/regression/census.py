@@ -17,7 +17,7 @@ _NEAR_MISSES = 0.004
 #: The reach where outliers run through the inliers, which is still 81% efficient.
 _NARROW_REACH = 3.2
 # The reach narrows between these shares of rows per scale. Long-tailed noise stays below them.
-_CROSSING = (0.002, 0.008)
+_CROSSING = (0.004, 0.008)
 # A shell is trusted fully, or not at all, when chance explains these shares of its fitting rows.
 _TRUSTED, _DISTRUSTED = 0.25, 0.6
 

@@ -9,7 +9,9 @@ from quorumfit.models.linear.terms import Positions, Terms
 from quorumfit.models.regression.census import SIZES, weights_of_bins
 from quorumfit.models.regression.sums import CENSUS_SHAPE, Estimate, Summary
 from quorumfit.models.sampling import capped
-from quorumfit.numerics.scales import INLIER_WINDOW
+
+#: A shard is sound when most of its rows lie within this many scales, net of chance.
+_SOUND_WINDOW = 2.2
 
 
 class Ledger:
@@ -85,7 +87,7 @@ class Ledger:
         say = weight if self._verified else capped(weight)
         size = self._grams[:, 0, 0] / row_weight * (say / np.maximum(weight, 1e-300))
         # Rows just outside the window stand for as many that are inside it by chance.
-        net = 2.0 * (SIZES <= INLIER_WINDOW) - (SIZES <= 2 * INLIER_WINDOW)
+        net = 2.0 * (SIZES <= _SOUND_WINDOW) - (SIZES <= 2 * _SOUND_WINDOW)
         sound = 2 * self.census.sum(axis=1) @ net >= weight
         # A noisy site pulls harder by chance, and is not for that reason wrong.
         own = (

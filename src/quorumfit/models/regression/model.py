@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from quorumfit.contracts import Answers, Floats, Layout, Outcome, Question, Tally, TooFewRows
+from quorumfit.contracts import Answers, Flags, Floats, Layout, Outcome, Question, Tally, TooFewRows
 from quorumfit.models.linear.fusion import Estimates
 from quorumfit.models.linear.shells import GUARDED, guard_limit
 from quorumfit.models.linear.terms import Terms
@@ -17,6 +17,7 @@ from quorumfit.models.regression.propose import Proposal, Propose
 from quorumfit.models.regression.refinement import Refinement
 from quorumfit.models.regression.result import RegressionFit
 from quorumfit.models.regression.sums import Account, Audit, Estimate
+from quorumfit.models.regression.tuning import Tuner
 from quorumfit.models.sampling import Sampler, credited
 from quorumfit.models.survey import Sketch, Survey
 from quorumfit.numerics.quantiles import weighted_median
@@ -87,15 +88,11 @@ class RegressionModel:
 
     def elect(self, ballots: Answers[vote.Ballot]) -> Question[Any]:
         winner = vote.count(self._vote, ballots, self._majority)
-        self._refinement = Refinement(
-            self._problem,
-            self._majority,
-            self._plain(winner.theta, winner.scale),
-            s_scale=winner.s_scale,
-            n_shards=self._n_shards,
-            # Shards too small to fit alone, or sorted by y, have no high-breakdown fit to offer.
-            doubtful=self._n_shards > 1 and winner.loss > 3 * self._own_loss,
-        )
+        # Shards too small to fit alone, or sorted by y, have no high-breakdown fit to offer.
+        doubtful = self._n_shards > 1 and winner.loss > 3 * self._own_loss
+        tuner = Tuner(self._problem, self._majority, winner.s_scale, self._vagueness, doubtful)
+        start = self._plain(winner.theta, winner.scale)
+        self._refinement = Refinement(self._problem, tuner, start, self._n_shards)
         return self._refinement.question
 
     def refine(self, summaries: Answers[Any]) -> Question[Any] | None:
@@ -140,6 +137,7 @@ class RegressionModel:
         thetas = np.array([proposal.theta for proposal in heard])
         grams = np.array([proposal.gram for proposal in heard])
         estimates = Estimates(terms, thetas, grams, say, 1 / problem.total_weight)
+        n_rows = max(n_sampled, min(say.sum(), proposals.n_rows.sum()))
         n_free = terms.freedom(estimates.metric, estimates.penalty)
         self._majority = Majority(n_sampled, n_free, problem.max_outliers)
         counts = [len(proposal.leverage) for proposal in heard]
@@ -148,6 +146,7 @@ class RegressionModel:
         self._limit = guard_limit(typical, self._layout.n_numbers)
         if not problem.max_outliers:
             self._limit = np.inf
+        self._vagueness = _vagueness(estimates.metric, problem.frame.tied, n_rows)
         self._shard_thetas = np.full((self._n_shards, len(terms)), np.nan)
         self._shard_spreads = np.zeros_like(self._shard_thetas)
         able = self._able(heard)
@@ -203,3 +202,10 @@ class RegressionModel:
                 "rows each is constant, or a combination of earlier columns."
             )
         return notes
+
+
+def _vagueness(metric: Floats, tied: Flags, n_rows: float) -> float:
+    """Return the variance of the least certain slope, per unit of noise, from the near rows."""
+    share, numbers = max(metric[0, 0], 1e-3), 1 + np.flatnonzero(~tied)
+    variances = metric[numbers, numbers] - metric[numbers, 0] ** 2 / share
+    return 1 / (n_rows * max(variances.min(initial=share), 0.02))

@@ -32,6 +32,9 @@ class Problem:
     def residuals(self, chunk: Chunk, theta: Floats) -> Floats:
         return chunk.targets[:, 0] - self.terms.multiply(chunk, theta)
 
+    def is_exact(self, theta: Floats, scale: float) -> bool:
+        return scale <= 1.01 * self.resolution(theta)
+
     def resolution(self, theta: Floats) -> float:
         """Return the residual size that rounding alone explains. Below it, a fit is exact."""
         frame = self.frame
@@ -99,13 +102,19 @@ class Majority:
         return float(max(inliers, loss / 3) ** self.plenty * loss ** (1 - self.plenty))
 
 
+def normal_slope(reach: float) -> float:
+    """Return the mean of ψ′ at the normal: how much flatter the loss is than least squares'."""
+    return float(_truncated_moments(reach)[:3] @ [1, -6, 5])
+
+
 @cache
 def s_tuning(breakdown: float) -> float:
     """Return the c for which the biweight's ρ(u / c) has this mean at the normal."""
+    return brentq(
+        lambda c: 1 - _truncated_moments(c) @ [1, -3, 3, -1] - max(breakdown, 1e-6), 1, 1e4
+    )
 
-    def mean_loss(c: float) -> float:
-        # The normal's moments within ±c are chi-square probabilities.
-        within = chdtr([1, 3, 5, 7], c * c)
-        return 1 - within @ [1, -3 / c**2, 9 / c**4, -15 / c**6]
 
-    return brentq(lambda c: mean_loss(c) - max(breakdown, 1e-6), 1, 1e4)
+def _truncated_moments(c: float) -> Floats:
+    """Return the means of (u / c)⁰, ², ⁴ and ⁶ for a normal u, counted as zero beyond ±c."""
+    return chdtr([1, 3, 5, 7], c * c) * [1, 1, 3, 15] * (1 / c**2) ** np.arange(4)

@@ -27,9 +27,7 @@ class Proposal:
 
     theta: Floats
     gram: Floats  # of its inliers, per sampled row
-    rivals: (
-        Floats  # (2, n_terms): the best S-estimate, and the best fit to the rows that it rejects
-    )
+    rivals: Floats  # (2, n_terms): the best S-estimate, and a fit to the rows that it rejects
     loss: float
     scale: float
     leverage: Floats  # quantiles
@@ -100,11 +98,12 @@ class _Search:
         self._y = np.ascontiguousarray(sample.targets[:, 0])
         n_rows, n_terms = len(self._y), len(problem.terms)
         self._ones = np.ones(n_rows)
-        self._penalty = min(n_rows / problem.total_weight, 1e12)
+        penalty = min(n_rows / problem.total_weight, 1e12)
+        self._ridge, self._floor = penalty * problem.terms.ridge, n_rows * problem.terms.rounding
         self._gram = np.zeros((n_terms, n_terms))
         self._least_squares = self._start(self._ones[None])
         self._step(self._least_squares, 1, radius=np.inf)
-        n_free = problem.terms.freedom(mirror(self._gram), self._penalty)
+        n_free = problem.terms.freedom(mirror(self._gram), penalty)
         self._majority = Majority(n_rows, n_free, problem.max_outliers)
 
     def best_two(self, n_shards: int) -> tuple[Floats, float]:
@@ -165,6 +164,8 @@ class _Search:
         if count == 0:
             return np.empty((0, n_rows))
         lots = np.random.default_rng(self._problem.sampler.seed).random((count, n_rows))
+        # Lots go by rank, so that the subsets do not depend on the order of the rows.
+        lots[:, np.lexsort([self._sample.leverage, self._y])] = lots.copy()
         return lots <= np.partition(lots, size - 1)[:, size - 1, None]
 
     def _start(self, weights: Floats) -> _Fits:
@@ -188,7 +189,8 @@ class _Search:
             terms.starts,
             self._y,
             terms.sparse,
-            self._penalty * terms.ridge,
+            self._ridge,
+            self._floor,
             n_kept,
             lost,
             radius or 1e-11,

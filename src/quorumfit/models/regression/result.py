@@ -8,7 +8,7 @@ from quorumfit.contracts import Floats
 from quorumfit.models.linear.fit import LinearFit
 from quorumfit.models.linear.sandwich import cluster_covariance, row_covariance
 from quorumfit.models.linear.terms import Terms
-from quorumfit.models.regression.problem import Problem
+from quorumfit.models.regression.problem import Problem, normal_slope
 from quorumfit.models.regression.sums import Account, Estimate
 
 
@@ -22,6 +22,7 @@ class RegressionFit:
     center: Floats  # of the numbers, from which leverage is measured
     cutoff: float
     r_squared: float
+    information: Floats  # the inliers' Gram matrix, as least squares would have it
     shard_thetas: Floats  # each shard's own fit; NaN where it has none
 
 
@@ -44,13 +45,10 @@ def conclude(
     gram, totals = pooled("gram"), pooled("totals")
     seen = (totals > 0) | (np.arange(len(totals)) <= len(frame.center))
     terms = Terms.of(problem.sampler.layout, frame, alpha, seen)
-    factor = terms.factor(gram, 1.0, natural=True)
-    theta = terms.without_baselines(estimate.theta)
-    theta -= theta[factor.aliases] @ factor.blind_directions(gram)
-    free = np.isin(np.arange(len(terms)), terms.natural)
-    estimable = free & ~np.isin(np.arange(len(terms)), factor.aliases)
+    theta, factor, free, estimable = terms.identify(estimate.theta, gram)
 
-    bread = terms.factor(gram - pooled("excess"), 1.0, natural=True)
+    excess = pooled("excess")
+    bread = terms.factor(gram - excess, 1.0, natural=True)
     inverse = (bread if np.array_equal(bread.aliases, factor.aliases) else factor).inverse()
     n_rows = max(totals[0], weights @ [account.tally.n_rows for account in accounts])
     dof = n_rows - terms.freedom(gram, 1.0)
@@ -66,7 +64,7 @@ def conclude(
     resolution, scale = problem.resolution(estimate.theta), estimate.scale
     if cutoff == np.inf:  # Least squares, whose own scale is the root mean square.
         scale = np.sqrt(sum_rr / total * n_rows / dof) if dof > 1e-6 else 0.0
-    is_exact = scale <= 1.01 * resolution
+    is_exact = problem.is_exact(estimate.theta, scale)
 
     def in_target_units(thetas: Floats) -> Floats:
         thetas = thetas * unit
@@ -93,5 +91,6 @@ def conclude(
         center=frame.center,
         cutoff=cutoff,
         r_squared=1.0 if is_exact else float(1 - sum_rr / max(variation, 1e-300)),
+        information=gram * max(1 - excess[0, 0] / gram[0, 0], 0.5) / normal_slope(estimate.reach),
         shard_thetas=in_target_units(shard_thetas),
     )

@@ -12,7 +12,7 @@ from quorumfit.models.linear.terms import mirror
 from quorumfit.models.regression.problem import Problem
 from quorumfit.models.screens import require, require_finite, require_gram, require_tally
 from quorumfit.models.tally import Tallier
-from quorumfit.numerics.biweight import N_BINS, weigh
+from quorumfit.numerics.biweight import FARTHEST_DOUBT, N_BINS, weigh
 
 CENSUS_SHAPE = (len(SHELL_EDGES) + 1, N_BINS + 1)
 
@@ -43,13 +43,19 @@ class Estimate:
     limit: float  # of the leverage guard
     trust: Floats  # in each shell of leverage
 
+    def spreads(self, chunk: Chunk) -> Floats | float:
+        """Return the unit of each row's score: the scale, or its rounding error in an exact fit."""
+        if self.scale**2 > 1.02 * self.doubt:
+            return self.scale
+        return self.scale * np.sqrt(1 + chunk.leverage.clip(max=FARTHEST_DOUBT))
+
     def weighed(self, problem: Problem, shard: Shard, census: Floats) -> Iterator[Weighed]:
         """Weigh a shard's rows, and add them to the census."""
         edges, trust = SHELL_EDGES * self.limit, self.trust.copy()
         for chunk in problem.frame.chunks(shard):
             residuals = problem.residuals(chunk, self.theta)
             soft, slope = np.empty((2, len(residuals)))
-            rule = (self.scale**2, self.doubt, self.reach, edges, trust)
+            rule = (self.scale**2, self.doubt, self.limit, self.reach, edges, trust)
             weigh(residuals, chunk.leverage, chunk.weights, *rule, soft, slope, census)
             yield Weighed(chunk, residuals, soft, slope)
 
@@ -137,8 +143,7 @@ class Audit:
         for rows in self.estimate.weighed(self.problem, shard, np.zeros(CENSUS_SHAPE)):
             chunk, residuals, curvature = rows.chunk, rows.residuals, rows.curvature
             y, pulls = chunk.targets[:, 0], rows.soft * residuals
-            variances = self.estimate.scale**2 + self.estimate.doubt * chunk.leverage
-            tallier.add(chunk, np.abs(residuals) > self.cutoff * np.sqrt(variances))
+            tallier.add(chunk, np.abs(residuals) > self.cutoff * self.estimate.spreads(chunk))
             terms.add_transposed(chunk, pulls, gradient)
             terms.add_transposed(chunk, chunk.weights, totals)
             terms.add_gram(chunk, curvature, gram)

@@ -1,0 +1,89 @@
+"""A fit as a table that reads well in a terminal and in a notebook."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from html import escape
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import stdtr, stdtrit
+
+from quorumfit.contracts import Floats
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """What was fitted, a DataFrame of the estimates (`table`), and what the user should know."""
+
+    title: str
+    facts: Mapping[str, str]
+    table: pd.DataFrame
+    notes: Sequence[str]
+
+    def formatted(self) -> pd.DataFrame:
+        """Return the table with its numbers as text."""
+        text = self.table.map(format_number)
+        if "p_value" in text:
+            text["p_value"] = text["p_value"].mask(self.table["p_value"] < 1e-16, "<1e-16")
+        if "estimable" in text:
+            lost = ~self.table["estimable"]
+            text.loc[lost] = ""
+            text.loc[lost, "estimate"] = "not estimable"
+        return text.drop(columns="estimable", errors="ignore")
+
+    def __repr__(self) -> str:
+        width = max(map(len, self.facts))
+        facts = [f"{name:<{width}}  {value}" for name, value in self.facts.items()]
+        table = self.formatted().to_string(index_names=False)
+        return "\n".join([self.title, "", *facts, "", table, *(f"\n{n}" for n in self.notes)])
+
+    def _repr_html_(self) -> str:
+        facts = " · ".join(escape(f"{name}: {value}") for name, value in self.facts.items())
+        notes = "".join(f"<p>{escape(note)}</p>" for note in self.notes)
+        table = self.formatted().to_html(index_names=False, border=0)
+        return f"<div><b>{escape(self.title)}</b><p>{facts}</p>{table}{notes}</div>"
+
+
+def format_number(value: float) -> str:
+    return "" if np.isnan(value) else f"{value + 0.0:.5g}"
+
+
+def row_facts(model: Any) -> dict[str, str]:
+    """Describe the rows and shards behind any fitted estimator."""
+    share = model.n_outliers_ / model.n_rows_
+    statuses = model.shards_["status"].value_counts()
+    facts = {"Rows": f"{model.n_rows_:,}", "Outliers": f"{model.n_outliers_:,} ({share:.1%})"}
+    facts["Shards"] = ", ".join(f"{count:,} {status}" for status, count in statuses.items())
+    return facts
+
+
+def t_quantile(level: float, dof: float) -> float:
+    """Return the half-width, in standard errors, of a two-sided interval."""
+    if not 0 < level < 1:
+        raise ValueError(f"level must lie between 0 and 1, such as 0.95, but it is {level!r}.")
+    return float(stdtrit(dof, (1 + level) / 2))
+
+
+def coefficient_table(
+    names: Sequence[str],
+    estimates: Floats,
+    errors: Floats,
+    estimable: Any,
+    dof: float,
+    level: float,
+) -> pd.DataFrame:
+    """Return estimates with their t statistics, p-values and confidence limits."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        t = np.where(errors > 0, estimates / errors, np.nan)
+    margin = t_quantile(level, dof) * errors
+    columns = {
+        "estimate": estimates,
+        "stderr": errors,
+        "t": t,
+        "p_value": 2 * stdtr(dof, -np.abs(t)),
+        "lower": estimates - margin,
+        "upper": estimates + margin,
+        "estimable": estimable,
+    }
+    return pd.DataFrame(columns, index=pd.Index(names, name="term"))
