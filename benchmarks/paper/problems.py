@@ -1,5 +1,7 @@
 """The two learning problems, and the methods that are compared on them."""
 
+from itertools import pairwise
+
 import numpy as np
 from sklearn.decomposition import PCA
 from sklearn.linear_model import LinearRegression
@@ -37,8 +39,8 @@ class Problem:
             shards = machines(method, case)
         if method == ONLINE:
             model = self.robust()
-            for shard in np.unique(shards):
-                model.partial_fit(*rows_of(case, shards == shard))
+            for start, stop in pairwise([0, *np.bincount(shards).cumsum()]):
+                model.partial_fit(*rows_of(case, slice(start, stop)))
             return model
         if method == TRIMMED:
             model = qf.DistributedRobust(self.trimmed(typical_share(case)), **options)

@@ -8,9 +8,9 @@ from benchmarks.paper import problems
 from benchmarks.paper.drawing import line, panels, plain_ticks
 from benchmarks.paper.problems import N_SHARDS, PROBLEMS
 
-METHODS = (problems.CENTRAL, problems.AVERAGE, problems.MEDIAN, problems.TRIMMED, problems.DEFAULT)
-ROW_COUNTS = (10_000, 30_000, 100_000, 300_000, 1_000_000)
-SHARD_COUNTS = (1, 4, 16, 64, 256)
+METHODS = tuple(method for method in problems.METHODS if method != problems.PERMUTED)
+ROW_COUNTS = (10_000, 50_000, 200_000, 1_000_000)
+SHARD_COUNTS = (1, 5, 25, 125)
 N_ROWS = 400_000
 PATIENCE_S = 0.5
 
