@@ -49,10 +49,14 @@ def axes_of_product(probe: Floats, product: Floats) -> tuple[Floats, Floats]:
     return lengths**2, vectors
 
 
-def completed(axes: Floats, count: int, seed: int) -> Floats:
-    """Add random orthonormal columns to orthonormal `axes` until there are `count`."""
+def completed(axes: Floats, count: int, seed: int, hints: Floats | None = None) -> Floats:
+    """Add columns to orthonormal `axes` until there are `count`, from `hints` or at random."""
     n_columns, n_axes = axes.shape
     if n_axes >= count:
         return axes
-    random = np.random.default_rng(seed).standard_normal((n_columns, count - n_axes))
-    return np.hstack([axes, np.linalg.qr(np.hstack([axes, random]))[0][:, n_axes:]])
+    if hints is None or hints.shape[1] < count:
+        extra = np.random.default_rng(seed).standard_normal((n_columns, count - n_axes))
+    else:
+        extra = np.linalg.svd(hints - axes @ (axes.T @ hints), full_matrices=False)[0]
+    basis = np.linalg.qr(np.hstack([axes, extra[:, : count - n_axes]]))[0]
+    return np.hstack([axes, basis[:, n_axes:]])

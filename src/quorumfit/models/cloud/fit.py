@@ -39,8 +39,7 @@ class CloudFit:
         largest = np.round(np.abs(cloud.axes), 9).argmax(axis=0)
         signs = np.sign(cloud.axes[largest, np.arange(len(largest))])
         offsets = np.reshape(list(centers.values()), (len(centers), space.n_columns))
-        with np.errstate(over="ignore"):
-            own = space.frame.center + space.frame.scale * offsets
+        own = _in_user_units(offsets, space.frame)
         cloud, positions = (
             replace(cloud, axes=cloud.axes * signs),
             np.array(list(centers), np.int64),
@@ -59,7 +58,7 @@ class CloudFit:
 
     @property
     def location(self) -> Floats:
-        return self.frame.center + self.frame.scale * self.cloud.center
+        return _in_user_units(self.cloud.center, self.frame)
 
     @property
     def score_cutoff(self) -> float:
@@ -102,6 +101,12 @@ class CloudFit:
                 for chunk in self.frame.split(block)
             ]
         return np.concatenate([np.empty(0), *parts])
+
+
+def _in_user_units(points: Floats, frame: Frame) -> Floats:
+    # In halves, since the step from the frame's centre may be longer than the largest float.
+    with np.errstate(over="ignore"):
+        return 2 * (frame.center / 2 + frame.scale / 2 * points)
 
 
 def degeneracies(fit: CloudFit, names: Sequence[Hashable]) -> list[str]:

@@ -8,13 +8,16 @@ from scipy.special import chdtr, chdtri, fdtri, ndtri
 from quorumfit.contracts import Floats
 from quorumfit.models.cloud.metric import ORTHOGONAL, SCORE, SUSPECT, Metric, Ruler
 from quorumfit.models.frame import Chunk
+from quorumfit.numerics.standardize import LARGEST
 
 #: The rows of `Gate.limits`. Rows between the last two show how crowded the border is.
 KEEP, FLAG, RIM = range(3)
 #: The shares of Gaussian rows that a cutoff may leave out.
 LEAST_TAIL, MOST_TAIL = 5e-4, 0.025
-#: Stands for no cutoff, and keeps out only the cells whose squares overflow.
+#: Stands for no cutoff.
 _OPEN = 1e150
+#: The leverage of a row so far out that the frame clipped its cells. No gate lets it through.
+CLIPPED = LARGEST * LARGEST
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Gate:
         """Return each row's largest distance as a multiple of its cutoff: above one is flagged."""
         with np.errstate(over="ignore"):
             ratios = self.ruler.distances(chunk) / self.limits[FLAG, :, None]
-        return np.sqrt(ratios.max(axis=0))
+        return np.sqrt(np.maximum(ratios.max(axis=0), CLIPPED * (chunk.leverage >= CLIPPED)))
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ import numpy as np
 from scipy.special import ndtri
 
 from quorumfit.contracts import Flags, Floats
+from quorumfit.models.cloud.gate import CLIPPED
 from quorumfit.models.cloud.metric import champion
 from quorumfit.models.cloud.space import FLAT, Space
 from quorumfit.models.frame import Chunk
 from quorumfit.numerics.axes import axes_of_rows
 from quorumfit.numerics.ellipsoids import attract
-from quorumfit.numerics.standardize import LARGEST
 
 #: A row this many times as far out as the majority, in squared distance, starts no fit.
 _GROSS = 400
@@ -33,7 +33,7 @@ def majority(sample: Chunk, space: Space, pooled: bool) -> tuple[Flags, Floats |
     n_core = max(math.ceil((1 - space.max_outliers) * n_rows - 1e-9), n_rows // 2 + 1)
     edge = float(np.partition(radii, n_core - 1)[n_core - 1])
     if edge == 0 or n_core == n_rows:
-        return radii <= max(min(edge, LARGEST), radii.min()), None
+        return radii <= max(min(edge, CLIPPED / 2), radii.min()), None
     ridge = space.steps + space.rounding + FLAT**2 * edge
     if not space.partial:
         return _ellipsoid(np.ascontiguousarray(rows), ridge, n_core, space.seed, pooled), None

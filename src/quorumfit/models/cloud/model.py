@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quorumfit.contracts import Answers, Floats, Layout, Outcome, QuorumError
+from quorumfit.contracts import Answers, Floats, Layout, Outcome, QuorumError, TooFewRows
 from quorumfit.models.cloud import vote
 from quorumfit.models.cloud.dissent import Objection, Testimony
 from quorumfit.models.cloud.fit import CloudFit, degeneracies
 from quorumfit.models.cloud.gate import FLAG, Calibration
 from quorumfit.models.cloud.metric import Ruler
 from quorumfit.models.cloud.questions import Audit, Ballot, Finding, Proposal, Propose, Vote
-from quorumfit.models.cloud.refinement import Refinement
+from quorumfit.models.cloud.refinement import Leads, Refinement
 from quorumfit.models.cloud.shapes import fuse
 from quorumfit.models.cloud.space import Space
 from quorumfit.models.cloud.sums import Summarize, Sums, combine
@@ -26,6 +26,7 @@ _MOST_SAMPLED_ROWS = 4_000
 _MOST_SAMPLED_CELLS = 4_000_000
 #: A mean of fewer rows than this could give one of them away.
 _CROWD = 10
+_MAX_WIDENINGS = 12
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class CloudModel:
         self._sampler = settings.sampler(layout, n_shards, seed)
         self._survey = Survey(self._sampler, n_shards)
         self._n_steps = self._n_widenings = 0
+        self._counts: list[int] = []
         self._strikes: Counter[int] = Counter()
         self._objections: dict[int, Objection] = {}
         self._centers: dict[int, Floats] = {}
@@ -97,33 +99,32 @@ class CloudModel:
         self._hear(proposals)
         self._weight = float(credited(proposals).sum())
         cloud = fuse(clouds, space.n_components, self._settings.fusion)
-        self._refinement = Refinement(space, space.metric(cloud), Calibration(self._n_heard))
+        calibration = Calibration(self._n_heard)
+        self._refinement = Refinement(space, space.metric(cloud), calibration, Leads())
         self._refinement.cloud = cloud
 
     def nominate(self, proposals: Answers[Proposal]) -> Vote:
         self._hear(proposals)
         space, (heard, weights) = self._space, vote.representatives(proposals)
-        self._standing = vote.candidates(space, heard, weights, self._settings.fusion)
-        self._suspects = vote.common_suspects(space, heard, weights)
-        self._n_suspect_rows = sum(one.count for one in heard)
+        clouds = vote.candidates(space, heard, weights, self._settings.fusion)
+        self._standing = [*map(space.metric, clouds), vote.frame_candidate(space)]
+        suspects = vote.common_suspects(space, heard, weights)
+        self._leads = Leads(clouds[0].axes, suspects, sum(one.count for one in heard))
         rulers = Ruler.stack([metric.ruler() for metric in self._standing])
         noises = np.array([metric.noise for metric in self._standing])
         return Vote(self._sampler, space.frame, rulers, noises)
 
     def elect(self, ballots: Answers[Ballot]) -> Summarize:
         metric = vote.winner(self._standing, ballots, self._settings.max_outliers)
-        self._refinement = Refinement(
-            self._space, metric, Calibration(self._n_heard), self._suspects, self._n_suspect_rows
-        )
+        self._refinement = Refinement(self._space, metric, Calibration(self._n_heard), self._leads)
         return self._ask()
 
     def refine(self, summaries: Answers[Sums]) -> Summarize | None:
         weights = credited(summaries)
         if self._flags_too_many(summaries.values, weights):
             self._n_widenings += 1
-            self._refinement.widen(1.3**self._n_widenings)
+            self._refinement.widen(1.15**self._n_widenings)
             return self._ask()
-        self._n_widenings = 0
         agreeing = self._agreeing(summaries, weights)
         sums = combine([summaries.values[j] for j in agreeing], weights[agreeing])
         self._weight = sums.kept * float(weights[agreeing].sum())
@@ -131,11 +132,12 @@ class CloudModel:
         left = self._refinement.step(sums, n_rows, self._whole)
         # The bar falls with each step, since rows at the cutoff can go in and out for ever.
         self._n_steps += 1
-        if left > (0.01 if self._whole else 0.2) * self._n_steps**2:
+        is_moving = left > (0.01 if self._whole else 0.2) * self._n_steps**2
+        if is_moving and not self._is_cycling(sums.count):
             return self._ask()
         if self._whole:
             return None
-        self._whole, self._n_steps = True, 1
+        self._whole, self._n_steps, self._counts = True, 1, []
         return self._ask()
 
     def audit(self, with_mask: bool) -> Audit:
@@ -173,13 +175,24 @@ class CloudModel:
             if proposal.cloud and proposal.count >= _CROWD and proposal.cloud.spreads.any()
         }
 
+    def _is_cycling(self, count: int) -> bool:
+        """Say whether the kept rows have twice come back to this many, from fewer."""
+        earlier, self._counts = self._counts, [*self._counts, count]
+        return earlier.count(count) >= 2 and count > earlier[-1]
+
     def _flags_too_many(self, parts: list[Sums], weights: Floats) -> bool:
+        may_widen = self._n_widenings < _MAX_WIDENINGS
         if not any(part.count for part, weight in zip(parts, weights, strict=True) if weight):
-            return True
+            if may_widen:
+                return True
+            raise TooFewRows(
+                "No row can be fitted: each has a cell that is absurdly far from the rest of its "
+                "column. Look for a code that stands for a missing value, and make it NaN."
+            )
         most = self._settings.max_outliers
         flagged = weights @ [part.shares[FLAG] for part in parts] / weights.sum()
         # At one half the vote has counted already, and a lost shard could tip a second count.
-        return 0 < most < 0.5 and flagged > most + 1e-9 and self._n_widenings < 20
+        return 0 < most < 0.5 and flagged > most + 1e-9 and may_widen
 
     def _agreeing(self, summaries: Answers[Sums], weights: Floats) -> list[int]:
         """Return the answers to pool. A shard that dissents twice on all its rows stays out."""

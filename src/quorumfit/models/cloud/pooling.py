@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from quorumfit.contracts import Flags, Floats
 from quorumfit.models.cloud.dissent import Testimony
@@ -80,7 +81,7 @@ def _in_one_frame(fits: Sequence[CloudFit], weights: Floats) -> tuple[Space, lis
     """Restate the fits around their median centre, in their median scales."""
     spaces = [fit.space for fit in fits]
 
-    def typical(values: Sequence[Floats] | Floats) -> Floats:
+    def typical(values: ArrayLike) -> Floats:
         return weighted_median(np.array(values, dtype=np.float64), weights)
 
     scales = np.array([space.frame.scale for space in spaces])

@@ -9,7 +9,7 @@ from quorumfit.contracts import Floats, Ints, Shard, Tally
 from quorumfit.models.cloud.gate import Calibration, Gate
 from quorumfit.models.cloud.local import majority
 from quorumfit.models.cloud.metric import ORTHOGONAL, SCORE, Metric, Ruler
-from quorumfit.models.cloud.refinement import Refinement
+from quorumfit.models.cloud.refinement import Leads, Refinement
 from quorumfit.models.cloud.shapes import Cloud
 from quorumfit.models.cloud.space import Space
 from quorumfit.models.frame import CHUNK_CELLS, Frame
@@ -17,6 +17,7 @@ from quorumfit.models.sampling import Sampler
 from quorumfit.models.screens import require, require_finite, require_tally
 from quorumfit.models.tally import Tallier
 from quorumfit.numerics.quantiles import sketch
+from quorumfit.numerics.standardize import LARGEST
 
 _BALLOT_SIZE = 100
 _MAX_LOCAL_PASSES = 10
@@ -54,9 +55,8 @@ class Propose:
         kept, suspects = majority(sample, space, pooled=self.one_of_many and not self.whole)
         cloud, count = Cloud.of_rows(sample.z[kept, 1:], space.n_axes, space.seed), int(kept.sum())
         if self.whole:
-            refinement = Refinement(
-                space, space.metric(cloud), Calibration(count), suspects, len(kept)
-            )
+            leads = Leads(cloud.axes, suspects, len(kept))
+            refinement = Refinement(space, space.metric(cloud), Calibration(count), leads)
             for step in range(1, _MAX_LOCAL_PASSES + 1):
                 sums = refinement.question(self.sampler, whole=True)(shard)
                 if sums.count == 0 or refinement.step(sums, sums.count, False) < 0.01 * step**2:
@@ -67,7 +67,7 @@ class Propose:
     def screen(self, answer: Proposal, n_rows: int | None) -> None:
         self.sampler.screen(answer.density)
         count, suspects, n_columns = answer.count, answer.suspects, self.space.n_columns
-        most = np.inf if n_rows is None else max(n_rows, self.sampler.size)
+        most = 1e15 if n_rows is None else max(n_rows, self.sampler.size)
         require(isinstance(count, int) and 0 <= count <= most, "it counts more rows than it holds")
         require((answer.cloud is None) == (answer.density == 0) == (count == 0), "it has no fit")
         if answer.cloud is not None:
@@ -75,7 +75,10 @@ class Propose:
         if suspects is not None:
             width = min(max(suspects.shape[1], 1), 2 * self.space.n_axes)
             require_finite(suspects, (n_columns, width), "basis")
-            require(np.abs(suspects).max() < 1e120, "its estimate is larger than any row can be")
+            require(
+                np.abs(suspects).max() <= n_columns * 2 * LARGEST,
+                "its estimate is larger than any row can be",
+            )
 
 
 @lru_cache(maxsize=8)

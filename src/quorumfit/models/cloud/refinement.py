@@ -1,7 +1,7 @@
 """Reweighting: fit the rows that pass the gate, then move the gate to the new fit."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -29,6 +29,15 @@ _MOST_ROWS = 2e6
 _ECHO = 20
 
 
+@dataclass(frozen=True)
+class Leads:
+    """Directions beyond the components that the proposals found in `n_rows` rows."""
+
+    axes: Floats | None = None  # of the kept rows: where subspace iteration starts
+    suspects: Floats | None = None  # of all rows, times their deviations: where to watch
+    n_rows: int = 1
+
+
 class Refinement:
     """An estimate on its way to being the fit of exactly the rows that it accepts."""
 
@@ -37,13 +46,13 @@ class Refinement:
         space: Space,
         metric: Metric,
         calibration: Calibration,
-        suspects: Floats | None = None,
-        n_suspect_rows: float = 1.0,
+        leads: Leads,
     ) -> None:
         self.space = space
         self.cloud: Cloud | None = None  # set by the first step
-        self.suspects, self.n_suspect_rows = suspects, n_suspect_rows
-        self.probe = completed(metric.axes, space.n_axes, space.seed) if space.wide else None
+        self.leads, self.probe = leads, None
+        if space.wide:
+            self.probe = completed(metric.axes, space.n_axes, space.seed, leads.axes)
         self._move(metric, calibration)
 
     def question(self, sampler: Sampler, whole: bool) -> Summarize:
@@ -81,9 +90,9 @@ class Refinement:
 
     def _move(self, metric: Metric, calibration: Calibration) -> None:
         self.metric, self.calibration = metric, calibration
-        suspects = self.suspects
+        suspects = self.leads.suspects
         if suspects is not None:
-            suspects = watched(metric, suspects, self.n_suspect_rows)
+            suspects = watched(metric, suspects, self.leads.n_rows)
         self.gate = calibration.gate(metric, self.space.max_outliers, suspects)
 
     def _solve(self, sums: Sums, n_rows: float) -> tuple[Cloud, float]:
@@ -99,7 +108,7 @@ class Refinement:
             product = scatter[:, :count]
         along = off = unbiased * consistency(metric.dof, limits[SCORE])
         if metric.residual > 0:
-            limit = limits[ORTHOGONAL] / metric.residual * metric.residual_dof
+            limit = float(limits[ORTHOGONAL]) / metric.residual * metric.residual_dof
             off = unbiased * consistency(metric.residual_dof, limit)
         explained = np.minimum(axes[:, :count] ** 2 @ variances[:count], spreads)
         factors = np.where(np.arange(len(variances)) < count, along, min(off, along))

@@ -71,7 +71,7 @@ class Cloud:
         require_finite(self.spreads, (n_columns,), "spread")
         require(min(self.variances.min(), self.spreads.min()) >= 0, "it has a negative variance")
         size = max(np.abs(self.center).max(), np.sqrt(self.spreads.max()))
-        require(size <= 2 * LARGEST, "its estimate is larger than any row can be")
+        require(size <= 4 * LARGEST, "its estimate is larger than any row can be")
         require(np.abs(self.axes).max() < 2, "its axes are not orthonormal")
         skew = np.abs(self.axes.T @ self.axes - np.eye(n_axes)).max()
         require(skew < 1e-6, "its axes are not orthonormal")

@@ -9,6 +9,7 @@ from quorumfit.models.cloud.metric import Metric
 from quorumfit.models.cloud.shapes import Cloud
 from quorumfit.models.frame import Frame
 from quorumfit.numerics.axes import axes_of_matrix
+from quorumfit.numerics.quantiles import middle
 from quorumfit.numerics.standardize import LARGEST
 
 #: Axes beyond the components speed up subspace iteration, and give the remainder's shape.
@@ -17,7 +18,8 @@ _SPARE_AXES = 10
 _WIDE = 400
 #: A variance below this share of the largest is lost in the rounding of sums and eigenvalues.
 FLAT = 1e-12
-_THINNEST = 1e-60
+# These keep every square and ratio of squares finite.
+_THINNEST, _FARTHEST, _WIDEST = 1e-60, 1e40, 1e300
 #: A column in which this share of the rows tie can hold half of a sample on one hyperplane.
 _COARSE = 0.3
 
@@ -53,12 +55,16 @@ class Space:
         absurd = frame.tied & (frame.scale / LARGEST > np.maximum(np.abs(frame.center), 1))
         scale = np.where(absurd, np.maximum(np.abs(frame.center), 1), frame.scale)
         coarse, scale = _coarse_columns(quantiles, replace(frame, scale=scale))
+        scale = np.minimum(scale, _WIDEST)
         steps = coarse.astype(np.float64)
         if not own_scales:
-            common = float(np.median(scale if frame.tied.all() else scale[~frame.tied]))
+            common = float(middle(np.sort(scale if frame.tied.all() else scale[~frame.tied])))
+            common = max(common, scale.max() * FLAT)  # No column's ordinary cells are clipped.
             steps *= (np.minimum(scale, common) / common) ** 2
             scale = np.full_like(scale, common)
-        rounding = (precision * (np.where(frame.tied, 0, np.abs(frame.center)) / scale + 4)) ** 2
+        with np.errstate(over="ignore"):
+            sizes = np.where(frame.tied, 0, np.abs(frame.center)) / scale
+        rounding = (precision * (np.minimum(sizes, _FARTHEST) + 4)) ** 2
         n_columns = len(scale)
         wide = n_columns > max(min(_WIDE, n_rows), 4 * (n_components + _SPARE_AXES))
         frame = replace(frame, scale=scale)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from quorumfit.contracts import Floats, Shard
-from quorumfit.models.cloud.gate import FLAG, KEEP, RIM, Gate
+from quorumfit.models.cloud.gate import CLIPPED, FLAG, KEEP, RIM, Gate
 from quorumfit.models.cloud.metric import SUSPECT
 from quorumfit.models.frame import Chunk, Frame
 from quorumfit.models.sampling import Sampler
@@ -57,7 +57,7 @@ def combine(parts: Sequence[Sums], weights: Floats) -> Sums:
     """Return the sums of all their rows together. The density is lost."""
     shares = weights / weights.sum()
     moments, squares, roots, beyond = (
-        sum(share * getattr(part, name) for share, part in zip(shares, parts, strict=True))
+        np.tensordot(shares, np.array([getattr(part, name) for part in parts]), 1)
         for name in ("moments", "squares", "roots", "shares")
     )
     return Sums(moments, squares, roots, beyond, sum(part.count for part in parts), 1.0)
@@ -88,6 +88,7 @@ class Summarize:
             weights = chunk.weights if density is None else np.ones(len(chunk.weights))
             distances = self.gate.ruler.distances(chunk)
             beyond = (distances > self.gate.limits[:, :, None]).any(axis=1)
+            beyond |= chunk.leverage >= CLIPPED
             kept = np.flatnonzero(~beyond[KEEP] & (weights > 0))
             shares += beyond @ weights
             count, n_rows, total = count + len(kept), n_rows + len(weights), total + weights.sum()
@@ -118,7 +119,7 @@ class Summarize:
         require_finite(answer.shares, (3,), "share of outliers")
         self._screen_moments(answer)
         kept, shares, count = answer.kept, answer.shares, answer.count
-        most = np.inf if n_rows is None else max(n_rows, self.sampler.size)
+        most = 1e15 if n_rows is None else max(n_rows, self.sampler.size)
         require(isinstance(count, int) and 0 <= count <= most, "it counts more rows than it holds")
         require((count > 0) == (kept > 0), "its count and its weight disagree")
         whole = abs(kept + shares[KEEP] - (answer.density > 0)) < 1e-6

@@ -6,7 +6,7 @@ from scipy.special import chdtri
 from quorumfit.contracts import Answers, Floats
 from quorumfit.models.cloud.metric import Metric, champion, reaches_between
 from quorumfit.models.cloud.questions import Ballot, Proposal
-from quorumfit.models.cloud.shapes import evenly, fuse, pool
+from quorumfit.models.cloud.shapes import Cloud, evenly, fuse, pool
 from quorumfit.models.cloud.space import Space
 from quorumfit.models.sampling import credited
 from quorumfit.numerics.axes import axes_of_rows
@@ -28,12 +28,11 @@ def representatives(proposals: Answers[Proposal]) -> tuple[list[Proposal], Float
     return [proposals.values[j] for j in chosen], counts.astype(np.float64)
 
 
-def candidates(space: Space, heard: list[Proposal], weights: Floats, fusion: str) -> list[Metric]:
-    """Return fits so diverse that one is sound even when most of the shards are spoiled."""
+def candidates(space: Space, heard: list[Proposal], weights: Floats, fusion: str) -> list[Cloud]:
+    """Return the pool of all proposals, then fits so diverse that at least one is sound."""
     clouds = [proposal.cloud for proposal in heard if proposal.cloud]
-    ball = Metric.ball(space.n_columns, space.n_components, _SEED_VARIANCE)
     if len(clouds) == 1:
-        return [space.metric(clouds[0]), ball]
+        return clouds
     outlines = np.array([cloud.outline for cloud in clouds])
     distances = np.square(outlines - np.median(outlines, axis=0)).sum(axis=1)
     by_distance = np.argsort(distances, kind="stable")
@@ -49,8 +48,12 @@ def candidates(space: Space, heard: list[Proposal], weights: Floats, fusion: str
         gaps = np.square(outlines - outlines[j]).sum(axis=1)
         groups.append(np.argsort(gaps, kind="stable")[:size])
     standing = [pool([clouds[j] for j in group], weights[group], space.seed) for group in groups]
-    standing.append(fuse(clouds, space.n_components, fusion))
-    return [*map(space.metric, standing), ball]
+    return [*standing, fuse(clouds, space.n_components, fusion)]
+
+
+def frame_candidate(space: Space) -> Metric:
+    """Return a ball around the columns' medians, which owes nothing to any proposal."""
+    return Metric.ball(space.n_columns, space.n_components, _SEED_VARIANCE)
 
 
 def common_suspects(space: Space, proposals: list[Proposal], weights: Floats) -> Floats | None:
@@ -69,6 +72,8 @@ def common_suspects(space: Space, proposals: list[Proposal], weights: Floats) ->
 def winner(standing: list[Metric], ballots: Answers[Ballot], max_outliers: float) -> Metric:
     """Stretch each candidate until it holds the rows that must be clean, and let them duel."""
     weights = credited(ballots)
+    if max_outliers == 0 or not weights.any():
+        return standing[0]
     heard = [ballots.values[j].quantiles for j in np.flatnonzero(weights)]
     counts = np.array([len(quantiles) for quantiles in heard])
     logs, shares = np.vstack(heard).T, np.repeat(weights[weights > 0] / counts, counts)

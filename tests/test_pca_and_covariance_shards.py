@@ -1,0 +1,173 @@
+"""What both estimators do with garbled replies, lying shards, files and streams."""
+
+import pickle
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from faults import GARBLES, Garble, sabotage
+from numpy.testing import assert_allclose
+from support import rms
+
+import quorumfit as qf
+from quorumfit import datasets
+
+pytestmark = pytest.mark.filterwarnings("ignore::quorumfit.QuorumWarning")
+
+K = 20
+
+
+class Covariance:
+    def make(self, **parameters):
+        return qf.RobustCovariance(**parameters)
+
+    def case(self, n=20_000, k=K, **parameters):
+        return datasets.covariance(n, 10, k, **parameters)
+
+    def estimate(self, model):
+        return model.covariance_
+
+    def plain(self, X):
+        return np.cov(X.T)
+
+
+class Components:
+    def make(self, **parameters):
+        return qf.RobustPCA(3, **parameters)
+
+    def case(self, n=20_000, k=K, **parameters):
+        return datasets.pca(n, 15, 3, k, **parameters)
+
+    def estimate(self, model):
+        return model.components_.T @ model.components_
+
+    def plain(self, X):
+        axes = np.linalg.eigh(np.cov(X.T))[1][:, -3:]
+        return axes @ axes.T
+
+
+@pytest.fixture(params=[Covariance(), Components()], ids=["covariance", "pca"])
+def job(request):
+    return request.param
+
+
+def error(job, model, case):
+    return rms(job.estimate(model) - case.truth)
+
+
+def fitted(job, case, **parameters):
+    return job.make(**parameters).fit(case.X, shards=case.shard)
+
+
+@pytest.mark.parametrize("how", GARBLES)
+def test_garbled_replies_cost_little(job, how, monkeypatch):
+    case = job.case(kind="cluster")
+    fault_free = error(job, fitted(job, case), case)
+    sabotage(monkeypatch, Garble(how, n_shards=K))
+    assert error(job, fitted(job, case), case) < 1.5 * fault_free
+
+
+def test_garbled_replies_of_wide_shards_cost_little(monkeypatch):
+    job, case = Components(), datasets.pca(4_000, 420, 3, K)
+    fault_free = error(job, fitted(job, case), case)
+    sabotage(monkeypatch, Garble("any", n_shards=K))
+    assert error(job, fitted(job, case), case) < 1.5 * fault_free
+
+
+@pytest.mark.parametrize(
+    ("shift", "factor", "complaint"),
+    [(1, 1, "mean of x4"), (0, 2.5, "spread of x4"), (1e3, 1, "all in x4"), (0, 1e3, "all in x4")],
+)
+def test_shards_that_all_pull_one_way_are_named_with_the_column(job, shift, factor, complaint):
+    case = job.case(fraction=0)
+    fault_free, lying = error(job, fitted(job, case), case), case.shard % 5 < 2
+    case.X[lying, 4] = factor * case.X[lying, 4] + shift
+    model = fitted(job, case)
+    rejected = model.shards_.query("status == 'rejected'")
+    assert rejected.index.tolist() == np.unique(case.shard[lying]).tolist()
+    assert rejected.reason.str.contains(complaint).all()
+    assert error(job, model, case) < 2 * fault_free
+
+
+@pytest.mark.parametrize("factor", [0, 0.1, 0.7])
+def test_a_tight_minority_of_shards_does_not_take_over(job, factor):
+    case = job.case(fraction=0)
+    lying = case.shard % 5 < 2
+    case.X[lying] *= factor
+    model = fitted(job, case)
+    assert (model.shards_.status == "rejected").tolist() == (np.arange(K) % 5 < 2).tolist()
+    assert_allclose(job.estimate(model), job.plain(case.X[~lying]), atol=0.02)
+
+
+@pytest.mark.parametrize("field", ["count", "density"])
+def test_shards_that_claim_huge_counts_gain_nothing(job, field, monkeypatch):
+    case = job.case(fraction=0)
+    fault_free = error(job, fitted(job, case), case)
+    case.X[case.shard < 8] += 3
+
+    def boast(compute, key, turn):
+        answer = compute()
+        if key < 8 and hasattr(answer, field):
+            return replace(answer, **{field: getattr(answer, field) * 10**9})
+        return answer
+
+    sabotage(monkeypatch, boast)
+    assert error(job, fitted(job, case), case) < 2 * fault_free
+
+
+def test_traffic_does_not_grow_with_the_rows(job, tmp_path):
+    sent = []
+    for n_rows in (40_000, 400_000):
+        X = job.case(n_rows, fraction=0).X
+        paths = [tmp_path / f"{n_rows}-{j}.parquet" for j in range(4)]
+        for path, rows in zip(paths, np.split(X, 4), strict=True):
+            pd.DataFrame(rows).add_prefix("x").to_parquet(path)
+        model = job.make().fit(paths)
+        sent.append(model.bytes_sent_ / model.n_rounds_)
+    assert sent[1] < 1.2 * sent[0]
+
+
+def test_files_and_any_number_of_threads_give_the_same_answer(job, tmp_path):
+    case = job.case(k=4, kind="subspace")
+    for j in range(4):
+        pd.DataFrame(case.X[case.shard == j]).add_prefix("x").to_parquet(tmp_path / f"{j}.parquet")
+    expected = job.estimate(fitted(job, case, engine=1))
+    assert (job.estimate(fitted(job, case, engine=3)) == expected).all()
+    assert_allclose(job.estimate(job.make().fit(tmp_path)), expected, atol=1e-10)
+
+
+def test_no_honest_station_of_beijing_is_rejected(shared_data):
+    table = pd.read_parquet(shared_data / "beijing_air.parquet")
+    table = (
+        table[["station", "PM2.5", "PM10", "NO2", "O3", "TEMP", "RAIN", "WSPM"]].iloc[::3].copy()
+    )
+    assert (qf.RobustCovariance().fit(table, shards="station").shards_.status == "ok").all()
+    table.loc[table.station == "Dongsi", "PM2.5"] *= 1_000
+    shards = qf.RobustCovariance().fit(table, shards="station").shards_
+    assert shards.query("status != 'ok'").index.tolist() == ["Dongsi"]
+    assert "PM2.5" in shards.reason["Dongsi"]
+
+
+@pytest.mark.parametrize("kind", ["cluster", "shifted"])
+def test_a_stream_recovers_from_bad_first_batches_in_bounded_memory(job, kind):
+    case = job.case(30_000, 100, fraction=0)
+    bad = case.shard < 30
+    case.X[bad] = case.X[bad] * (0.1 if kind == "cluster" else 1) + (20 if kind == "cluster" else 1)
+    model, sizes = job.make(), []
+    for j, batch in enumerate(np.split(case.X, 100)):
+        model.partial_fit(batch)
+        if j in (49, 99):
+            sizes.append(len(pickle.dumps(model.history_.stream)))
+    assert error(job, model, case) < 1.25 * rms(job.plain(case.X[~bad]) - case.truth)
+    assert (model.shards_.status == "rejected").tolist() == [j < 30 for j in range(100)]
+    assert model.flag_outliers(case.X[~bad]).mean() < 0.002
+    assert sizes[1] < 1.05 * sizes[0]
+
+
+def test_a_stream_of_clean_batches_pools_to_the_plain_covariance():
+    X = np.random.default_rng(0).standard_normal((3_000, 3)) + np.linspace(0, 50, 3_000)[:, None]
+    model = qf.RobustCovariance(max_outliers=0)
+    for batch in np.split(X, [100, 500, 2_000, 2_900]):
+        model.partial_fit(batch)
+    assert_allclose(model.covariance_, np.cov(X.T), rtol=1e-9)
