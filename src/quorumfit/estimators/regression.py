@@ -22,8 +22,8 @@ from quorumfit.estimators.streaming import StreamingEstimator
 from quorumfit.estimators.summary import Summary, format_number, row_facts, t_quantile
 from quorumfit.models.regression.model import RegressionModel, Settings
 from quorumfit.models.regression.pooling import RegressionPooling, widen
+from quorumfit.models.regression.problem import rounding_growth
 from quorumfit.models.regression.result import RegressionFit
-from quorumfit.numerics.biweight import FARTHEST_DOUBT
 
 _PIECE_CELLS = 200_000
 
@@ -202,9 +202,7 @@ def _scores(fit: RegressionFit, starts: Ints, block: Block) -> Floats:
     with np.errstate(over="ignore", invalid="ignore"):
         if not fit.scale:  # Rounding is all that is left, and it grows with a row's leverage.
             z = (block.numbers[block.rows] - fit.center) / fit.linear.scale
-            spread = fit.resolution * np.sqrt(
-                1 + np.einsum("ij,ij->i", z, z).clip(max=FARTHEST_DOUBT)
-            )
+            spread = fit.resolution * rounding_growth(np.einsum("ij,ij->i", z, z))
         return np.where(np.isinf(observed), np.nan, np.abs(observed - predicted) / spread)
 
 

@@ -1,7 +1,8 @@
 """Shared coordinates, free of units, in which every shard presents its rows to a model."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,16 @@ class Frame:
     def target_origin(self) -> Floats:
         return self.target_center * self.centered
 
+    @cached_property
+    def _maps(self) -> tuple[tuple[Floats, Floats, Floats], tuple[Floats, Floats]]:
+        """The kernels' arguments, for the numbers and for the targets."""
+        origin, factor = self.origin, 1 / self.scale
+        middle = (self.center - origin) * factor
+        return (origin, factor, middle), (self.target_origin, 1 / self.target_scale)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
     def chunks(self, shard: Shard, n_cells: int = CHUNK_CELLS) -> Iterator[Chunk]:
         """Yield all of a shard's rows, in order."""
         for block in shard.blocks():
@@ -82,16 +93,14 @@ class Frame:
             weights=np.empty(n_rows),
             leverage=np.empty(n_rows),
         )
-        origin, factor, rows = self.origin, 1 / self.scale, _frozen(rows)
-        middle = (self.center - origin) * factor
-        standardize(_frozen(block.numbers), rows, origin, factor, middle, chunk.z, chunk.leverage)
+        rows, (for_numbers, for_targets) = _frozen(rows), self._maps
+        standardize(_frozen(block.numbers), rows, *for_numbers, chunk.z, chunk.leverage)
         gather_sides(
             rows,
             _frozen(np.ascontiguousarray(block.codes)),
             _frozen(np.ascontiguousarray(block.targets)),
             _frozen(_NO_WEIGHTS if block.weights is None else block.weights),
-            self.target_origin,
-            1 / self.target_scale,
+            *for_targets,
             chunk.codes,
             chunk.targets,
             chunk.weights,
@@ -103,5 +112,5 @@ class Frame:
 def _frozen(array: NDArray[Any]) -> NDArray[Any]:
     """Numba compiles a kernel again for read-only arrays, so make them all so."""
     view = array.view()
-    view.flags.writeable = False
+    view.setflags(write=False)
     return view

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from quorumfit.contracts import Flags, Floats
-from quorumfit.models.linear.terms import Terms
+from quorumfit.models.linear.terms import Terms, stretch, weighted_sum
 from quorumfit.numerics.median import geometric_median
 from quorumfit.numerics.quantiles import weighted_median
 
@@ -32,7 +32,7 @@ class Estimates:
     @cached_property
     def metric(self) -> Floats:
         """The pooled Gram matrix, per row."""
-        return np.tensordot(self.voice / self.voice.sum(), self.grams, 1)
+        return weighted_sum(self.voice / self.voice.sum(), self.grams)
 
     def among(self, shards: Flags) -> "Estimates":
         chosen = (self.thetas[shards], self.grams[shards], self.say[shards])
@@ -55,8 +55,8 @@ class Estimates:
         """Return the fit to all shards' inliers, with `start` wherever they know nothing."""
         weights = weights / weights.sum()
         offsets = self.thetas - start
-        pull = weights @ (self._stretch(offsets) + self.penalty * self.terms.ridge * offsets)
-        gram = np.tensordot(weights, self.grams, 1)
+        pull = weights @ (stretch(self.grams, offsets) + self.penalty * self.terms.ridge * offsets)
+        gram = weighted_sum(weights, self.grams)
         return start + self.terms.factor(gram, self.penalty).solve(pull)
 
     def informed_median(self, start: Floats) -> Floats:
@@ -75,13 +75,10 @@ class Estimates:
 
     def distances(self, theta: Floats) -> Floats:
         offsets = self.thetas - theta
-        return np.sqrt(np.maximum(np.einsum("ki,ki->k", offsets, self._stretch(offsets)), 0))
+        return np.sqrt(np.maximum(np.einsum("ki,ki->k", offsets, stretch(self.grams, offsets)), 0))
 
     def completed(self, shard: int, theta: Floats, default: Floats) -> Floats:
         """Fill in, from `default`, whatever one shard's estimate `theta` has not seen."""
         own = self.grams[shard]
         factor = self.terms.factor(own + 1e-4 * self.metric)
         return theta + factor.solve(1e-4 * self.metric @ (default - theta))
-
-    def _stretch(self, offsets: Floats) -> Floats:
-        return (self.grams @ offsets[:, :, None])[:, :, 0]

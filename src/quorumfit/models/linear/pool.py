@@ -6,7 +6,7 @@ import numpy as np
 
 from quorumfit.contracts import Flags, Floats
 from quorumfit.models.consensus import Jury
-from quorumfit.models.linear.terms import Factor, Terms
+from quorumfit.models.linear.terms import Factor, Terms, stretch, weighted_sum
 
 #: A shard that is set aside keeps this much weight, which decides only what no other shard sees.
 _WHISPER = 1e-8
@@ -24,18 +24,20 @@ class Pool:
 
     def weights(self, kept: Flags) -> Floats:
         """Return how much each shard's sums count."""
+        if kept.all():
+            return np.ones(len(kept))
         traces = np.einsum("kii->k", self.grams)
         loudest = max(traces[kept].max(), 1e-300)
         return np.where(kept, 1.0, _WHISPER * loudest / np.maximum(traces, loudest))
 
     def gram(self, kept: Flags) -> Floats:
-        return np.tensordot(self.weights(kept), self.grams, 1)
+        return weighted_sum(self.weights(kept), self.grams)
 
     def step(self, kept: Flags) -> tuple[Floats, Factor, Floats]:
         """Return the Newton step of the kept shards, its factor and their Gram matrix."""
         weights, gram = self.weights(kept), self.gram(kept)
         # Through its own Gram matrix, a shard cannot pull on terms that it claims not to see.
-        gradient = weights @ self._stretch(self.wishes)
+        gradient = weights @ stretch(self.grams, self.wishes)
         factor = self.terms.factor(gram, self.penalty)
         return factor.solve(gradient - self.penalty * self.terms.ridge * self.theta), factor, gram
 
@@ -47,7 +49,7 @@ class Pool:
 
         def measure(kept: Flags | None) -> Floats:
             offsets = self.wishes - (0 if kept is None else free.step(kept)[0])
-            latest["pulls"] = pulls = self._stretch(offsets)
+            latest["pulls"] = pulls = stretch(self.grams, offsets)
             latest["statistics"] = np.einsum("ki,ki->k", offsets, pulls) / variances
             return latest["statistics"]
 
@@ -61,6 +63,3 @@ class Pool:
 
         kept = jury.agreeing(measure, appeal)
         return kept, jury.offsets(latest["statistics"])
-
-    def _stretch(self, offsets: Floats) -> Floats:
-        return (self.grams @ offsets[:, :, None])[:, :, 0]

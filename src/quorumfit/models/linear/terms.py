@@ -61,7 +61,7 @@ class Terms:
     def multiply(self, chunk: Chunk, theta: Floats) -> Floats:
         """Return design @ theta."""
         out = np.empty(len(chunk.z))
-        design.multiply(chunk.z, chunk.codes, self.starts, np.require(theta, None, "CW"), out)
+        design.multiply(chunk.z, chunk.codes, self.starts, theta.copy(), out)
         return out
 
     def add_transposed(self, chunk: Chunk, values: Floats, out: Floats) -> None:
@@ -76,7 +76,7 @@ class Terms:
         """Factor a Gram matrix plus `penalty` times the ridge."""
         order = self.natural if natural else self.sparse
         root = np.zeros((len(order), len(order)))
-        gram = np.require(gram, None, "CW")
+        gram = gram if gram.flags.carray else gram.copy()  # Or Numba would compile again.
         rank = cholesky.factor(gram, penalty * self.ridge, gram[0, 0] * self.rounding, order, root)
         return Factor(root, order, rank, len(self))
 
@@ -132,7 +132,7 @@ class Factor:
 
     def solve(self, right: Floats) -> Floats:
         answer = np.empty(self.n_terms)
-        cholesky.solve(self.root, self.order, np.require(right, None, "CW"), answer)
+        cholesky.solve(self.root, self.order, right.copy(), answer)
         return answer
 
     def inverse(self) -> Floats:
@@ -160,3 +160,12 @@ def mirror(lower: Floats) -> Floats:
     full = lower + lower.T
     full.flat[:: len(full) + 1] = lower.diagonal()
     return full
+
+
+def weighted_sum(weights: Floats, grams: Floats) -> Floats:
+    return (weights @ grams.reshape(len(grams), -1)).reshape(grams.shape[1:])
+
+
+def stretch(grams: Floats, vectors: Floats) -> Floats:
+    """Multiply each vector by its own matrix."""
+    return (grams @ vectors[:, :, None])[:, :, 0]

@@ -11,7 +11,7 @@ from quorumfit.models.frame import Frame
 from quorumfit.models.linear.fit import LinearFit
 from quorumfit.models.linear.fusion import Estimates
 from quorumfit.models.linear.pool import Pool
-from quorumfit.models.linear.terms import Terms
+from quorumfit.models.linear.terms import Terms, stretch
 from quorumfit.models.regression.census import outlier_cutoff
 from quorumfit.models.regression.result import RegressionFit
 from quorumfit.numerics.quantiles import weighted_median
@@ -35,7 +35,7 @@ class _Aligned:
 
     def pulls(self, theta: Floats) -> Floats:
         """Return the gradient of each fit's own rows at theta, without the ridge."""
-        own = (self.grams @ (self.thetas - theta)[:, :, None])[:, :, 0]
+        own = stretch(self.grams, self.thetas - theta)
         return own + self.terms.ridge * self.thetas
 
 
@@ -134,12 +134,12 @@ class RegressionPooling:
 def _restate(fit: RegressionFit, frame: Frame, alpha: float) -> tuple[Floats, Floats, Floats]:
     """Return a fit's theta, Gram matrix and meat in another frame."""
     linear, numbers = fit.linear, np.arange(1, 1 + len(frame.scale))
-    stretch = (linear.scale / frame.scale).clip(1 / _ABSURD, _ABSURD)
+    ratio = (linear.scale / frame.scale).clip(1 / _ABSURD, _ABSURD)
     shift = ((linear.origin - frame.origin) / frame.scale).clip(-_ABSURD, _ABSURD)
     change = np.eye(len(linear.theta))
-    change[numbers, numbers], change[numbers, 0] = stretch, shift
+    change[numbers, numbers], change[numbers, 0] = ratio, shift
     theta = (linear.theta / frame.target_scale[0]).clip(-_ABSURD, _ABSURD)
-    theta[numbers] /= stretch
+    theta[numbers] /= ratio
     theta[0] -= theta[numbers] @ shift
     ridge = np.full(len(theta), alpha)
     ridge[0], ridge[numbers] = 0, alpha / linear.scale.clip(1e-100, 1e100) ** 2

@@ -1,7 +1,8 @@
 """What every round of one regression shares."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
+from math import ceil
 
 import numpy as np
 from scipy.optimize import brentq
@@ -11,6 +12,7 @@ from quorumfit.contracts import Floats
 from quorumfit.models.frame import Chunk, Frame
 from quorumfit.models.linear.terms import Terms
 from quorumfit.models.sampling import Sampler
+from quorumfit.numerics.biweight import FARTHEST_DOUBT
 from quorumfit.numerics.scales import biweight_radius, inlier_scale, net_radius
 
 #: The biweight's reach, in scales, that is 95% efficient at the normal.
@@ -37,12 +39,16 @@ class Problem:
 
     def resolution(self, theta: Floats) -> float:
         """Return the residual size that rounding alone explains. Below it, a fit is exact."""
-        frame = self.frame
-        slopes = np.abs(theta[1 : 1 + len(frame.center)])
-        offsets = slopes @ np.abs(frame.center / frame.scale)
-        offsets += abs(frame.target_center[0] / frame.target_scale[0])
-        spread = 1 + slopes.sum()
-        return float(1e-10 * spread + 2 * self.sampler.layout.precision * (offsets + spread))
+        base, per_slope = self._rounding
+        return float(base + np.abs(theta[1 : 1 + len(per_slope)]) @ per_slope)
+
+    @cached_property
+    def _rounding(self) -> tuple[float, Floats]:
+        """The error of a typical target, and of a typical cell of each number."""
+        frame, precision = self.frame, self.sampler.layout.precision
+        centers = np.append(frame.target_center / frame.target_scale, frame.center / frame.scale)
+        errors = 1e-10 + 2 * precision * (1 + np.abs(centers))
+        return float(errors[0]), errors[1:]
 
 
 @dataclass(frozen=True)
@@ -53,25 +59,25 @@ class Majority:
     n_free: float  # parameters, each of which can hold one row for nothing
     max_outliers: float
 
-    @property
+    @cached_property
     def n_kept(self) -> int:
         """The fewest rows that count as a majority (Rousseeuw's h)."""
         least = (self.n_rows + self.n_free + 1) // 2
-        return int(min(max(np.ceil((1 - self.max_outliers) * self.n_rows), least), self.n_rows))
+        return int(min(max(ceil((1 - self.max_outliers) * self.n_rows), least), self.n_rows))
 
-    @property
+    @cached_property
     def lost(self) -> float:
         """The S-estimator's total loss; zero when no row can be spared."""
         spare = self.n_rows - self.n_free
         return self.max_outliers * spare if self.n_kept < self.n_rows and spare > 0 else 0.0
 
-    @property
+    @cached_property
     def plenty(self) -> float:
         """From 0 to 1: how far there are enough rows to measure the inliers on their own.
 
         With few rows a fit can hug a subset, and only the S-estimator's scale resists that.
         """
-        few = 8 * self.n_free + 40
+        few = 6 * self.n_free + 40
         return min(max((self.n_rows - few) / few, 0.0), 1.0)
 
     def s_scale(self, ordered: Floats, weights: Floats) -> float:
@@ -100,6 +106,11 @@ class Majority:
             return loss
         inliers = inlier_scale(ordered, weights.cumsum() - weights / 2, loss)
         return float(max(inliers, loss / 3) ** self.plenty * loss ** (1 - self.plenty))
+
+
+def rounding_growth(leverage: Floats) -> Floats:
+    """Return how much more rounding a row's residual carries than one at the centre."""
+    return np.sqrt(1 + leverage.clip(max=FARTHEST_DOUBT))
 
 
 def normal_slope(reach: float) -> float:

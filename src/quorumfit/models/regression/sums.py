@@ -9,10 +9,10 @@ from quorumfit.contracts import Floats, Shard, Tally
 from quorumfit.models.frame import Chunk
 from quorumfit.models.linear.shells import SHELL_EDGES
 from quorumfit.models.linear.terms import mirror
-from quorumfit.models.regression.problem import Problem
+from quorumfit.models.regression.problem import Problem, rounding_growth
 from quorumfit.models.screens import require, require_finite, require_gram, require_tally
 from quorumfit.models.tally import Tallier
-from quorumfit.numerics.biweight import FARTHEST_DOUBT, N_BINS, weigh
+from quorumfit.numerics.biweight import N_BINS, weigh
 
 CENSUS_SHAPE = (len(SHELL_EDGES) + 1, N_BINS + 1)
 
@@ -42,12 +42,6 @@ class Estimate:
     reach: float
     limit: float  # of the leverage guard
     trust: Floats  # in each shell of leverage
-
-    def spreads(self, chunk: Chunk) -> Floats | float:
-        """Return the unit of each row's score: the scale, or its rounding error in an exact fit."""
-        if self.scale**2 > 1.02 * self.doubt:
-            return self.scale
-        return self.scale * np.sqrt(1 + chunk.leverage.clip(max=FARTHEST_DOUBT))
 
     def weighed(self, problem: Problem, shard: Shard, census: Floats) -> Iterator[Weighed]:
         """Weigh a shard's rows, and add them to the census."""
@@ -139,11 +133,13 @@ class Audit:
         terms, n_terms = self.problem.terms, len(self.problem.terms)
         gradient, totals, moments = np.zeros(n_terms), np.zeros(n_terms), np.zeros(4)
         gram, excess, meat = np.zeros((3, n_terms, n_terms))
-        tallier = Tallier(self.with_mask)
+        tallier, scale = Tallier(self.with_mask), self.estimate.scale
+        is_exact = self.problem.is_exact(self.estimate.theta, scale)
         for rows in self.estimate.weighed(self.problem, shard, np.zeros(CENSUS_SHAPE)):
             chunk, residuals, curvature = rows.chunk, rows.residuals, rows.curvature
             y, pulls = chunk.targets[:, 0], rows.soft * residuals
-            tallier.add(chunk, np.abs(residuals) > self.cutoff * self.estimate.spreads(chunk))
+            spreads = rounding_growth(chunk.leverage) * scale if is_exact else scale
+            tallier.add(chunk, np.abs(residuals) > self.cutoff * spreads)
             terms.add_transposed(chunk, pulls, gradient)
             terms.add_transposed(chunk, chunk.weights, totals)
             terms.add_gram(chunk, curvature, gram)
