@@ -1,12 +1,13 @@
 """Contaminated data sets with known truth, already cut into shards.
 
-Each function returns a `Case` whose rows are in shard order, so `case.shard` says which node
+Each scenario returns a `Case` whose rows are in shard order, so `case.shard` says which node
 holds which row.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 #: How the outliers lie across the shards.
 PLACEMENTS = ("even", "whole", "majority")
@@ -138,6 +139,37 @@ def covariance(
     bad, shard = place(n, k, fraction, placement, rng)
     X[bad] = _cloud_outliers(int(bad.sum()), axes[:, : max(1, p // 4)], kind, rng)
     return Case(X, None, root @ root.T, bad, shard)
+
+
+@dataclass(frozen=True)
+class Fleet:
+    table: pd.DataFrame  # station, flow, pressure, temperature and power
+    truth: dict[str, float]  # the intercept, then each feature's effect on power
+    faults: dict[str, np.ndarray]  # for each kind of fault, one flag a row
+    broken_station: str
+
+
+def sensor_fleet(n_stations: int = 12, n_rows: int = 20_000, seed: int = 0) -> Fleet:
+    """Pump stations with `n_rows` readings each: some spiked, some mistyped, one in other units."""
+    rng = np.random.default_rng(seed)
+    n = n_stations * n_rows
+    names = np.array([f"station-{i + 1:02}" for i in range(n_stations)])
+    station, broken = np.arange(n) // n_rows, rng.integers(n_stations)
+    flow = rng.normal(rng.uniform(90, 130, n_stations)[station], 15)
+    pressure, temperature = rng.normal(4, 0.8, n), rng.normal(15, 8, n)
+    truth = {"intercept": 12.0, "flow": 0.8, "pressure": 5.0, "temperature": -0.3}
+    power = np.column_stack([np.ones(n), flow, pressure, temperature]) @ [*truth.values()]
+    power += rng.normal(0, 2, n)
+    faults = {
+        "spike": rng.random(n) < 0.15,
+        "code": rng.random(n) < 0.05,
+        "unit": station == broken,
+    }
+    power += faults["spike"] * rng.uniform(30, 300, n)
+    temperature[faults["code"]] = 9_999
+    flow[faults["unit"]] /= 3.785
+    columns = {"flow": flow, "pressure": pressure, "temperature": temperature, "power": power}
+    return Fleet(pd.DataFrame({"station": names[station], **columns}), truth, faults, names[broken])
 
 
 def relative_error(estimate: np.ndarray, truth: np.ndarray) -> float:

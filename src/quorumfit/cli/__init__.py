@@ -1,0 +1,28 @@
+"""The command line. Its modules import NumPy and the rest only when a command runs."""
+
+import os
+import sys
+
+
+def main() -> None:
+    """Run the command line, and show an error as a message, not a traceback."""
+    from quorumfit.cli.app import app
+
+    try:
+        app(prog_name="quorumfit")
+    except MemoryError:
+        sys.exit("error: out of memory. Use fewer columns, or split the file into several.")
+    except Exception as error:
+        if os.environ.get("QUORUMFIT_TRACEBACK"):
+            raise
+        from quorumfit.cli.terminal import printable
+
+        sys.exit(f"error: {printable(_describe(error))}")
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    if isinstance(error, ValueError | TypeError | OSError | RuntimeError | ImportError):
+        return str(error)
+    return f"{type(error).__name__}: {error}. Set QUORUMFIT_TRACEBACK=1 to see where."

@@ -1,0 +1,71 @@
+"""The commands."""
+
+from typing import Annotated
+
+from typer import Exit, Option, Typer
+
+import quorumfit as qf
+from quorumfit.cli.fitting import fit_files
+from quorumfit.cli.options import Fitting, Reading, with_groups
+
+app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+Alpha = Annotated[float, Option(help="The ridge penalty.", metavar="NUMBER")]
+Intercept = Annotated[bool, Option(help="Whether to fit an intercept.")]
+Clustered = Annotated[bool, Option("--clustered", help="Cluster the standard errors by shard.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(qf.__version__)
+        raise Exit
+
+
+@app.callback()
+def _main(
+    version: Annotated[
+        bool, Option("--version", help="Show the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Fit models to big, dirty, scattered data, though rows are corrupt and machines fail."""
+
+
+@app.command()
+@with_groups
+def regress(
+    reading: Reading,
+    target: Annotated[str, Option(help="The column to predict.", metavar="COL")],
+    fitting: Fitting,
+    alpha: Alpha = 0.0,
+    intercept: Intercept = True,
+    clustered: Clustered = False,
+) -> None:
+    """Fit a robust linear regression."""
+    fit_files(qf.RobustRegression(intercept, alpha), reading, fitting, target, clustered=clustered)
+
+
+@app.command()
+@with_groups
+def pca(
+    reading: Reading,
+    fitting: Fitting,
+    components: Annotated[int, Option(help="How many to find.", metavar="N")] = 2,
+    scale: Annotated[bool, Option("--scale", help="Scale each column robustly first.")] = False,
+) -> None:
+    """Find robust principal components."""
+    fit_files(qf.RobustPCA(components, scale=scale), reading, fitting)
+
+
+@app.command()
+@with_groups
+def covariance(reading: Reading, fitting: Fitting) -> None:
+    """Estimate a robust centre and covariance matrix."""
+    fit_files(qf.RobustCovariance(), reading, fitting)
+
+
+@app.command()
+def demo(seed: Annotated[int, Option(help="Seeds the fleet.", metavar="N")] = 0) -> None:
+    """Fit a generated sensor fleet with bad rows and a broken station."""
+    from quorumfit.cli.demo import run_demo
+
+    run_demo(seed)
