@@ -88,7 +88,7 @@ def _ball(points: Floats, n_core: int) -> Floats:
 def _starts(
     points: Floats, ridge: Floats, radii: Floats, plausible: Flags, n_core: int, seed: int
 ) -> list[Flags]:
-    """Return subsets that suit different outliers: far, scattered, to one side, and bunched."""
+    """Return subsets that suit different outliers: far, to one side, and bunched."""
     offsets = points[plausible] - plausible @ points / plausible.sum()
     variances, axes = np.linalg.eigh(offsets.T @ offsets / len(offsets) + np.diag(ridge))
     whitener = axes / np.sqrt(np.maximum(variances, FLAT * variances[-1]))
@@ -96,13 +96,14 @@ def _starts(
     lengths = np.einsum("ij,ij->i", white, white)
     # A cluster that hides from every column and every axis still skews the whitened rows.
     skewed = whitener @ ((lengths - lengths.mean()) @ white)
-    starts = [_nearest(radii, n_core), plausible]
+    starts = [_nearest(radii, n_core)]
     for direction in (axes[:, -1], skewed):
         starts.append(
             _shortest_stretch(points @ direction, n_core) & plausible | _nearest(radii, 1)
         )
     n_points, size = points.shape
     if n_points <= _FEW_ROWS:
+        starts.append(plausible)
         # Drawn by rank of distance, so that the order of the rows does not matter.
         count = min(_RANDOM_CELLS // points.size, _MOST_RANDOM_STARTS)
         draws = np.random.default_rng(seed).random((count, n_points)).argsort(axis=1) <= size
