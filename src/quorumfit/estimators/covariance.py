@@ -6,6 +6,8 @@ import numpy as np
 
 from quorumfit.contracts import Floats
 from quorumfit.estimators.cloud import CloudEstimator
+from quorumfit.estimators.cloud_summary import covariance_summary
+from quorumfit.estimators.summary import Summary
 from quorumfit.models.cloud.fit import CloudFit
 
 
@@ -77,6 +79,11 @@ class RobustCovariance(CloudEstimator):
         """
         self._require_fit()
         return self._map_rows(self._fit.mahalanobis, X)
+
+    def summary(self) -> Summary:
+        """Return the location and the covariance matrix, by column name."""
+        self._require_fit()
+        return covariance_summary(self)
 
     def _shape(self, n_columns: int) -> tuple[int, bool]:
         return n_columns, True

@@ -12,6 +12,8 @@ from sklearn.utils import check_array
 from quorumfit.contracts import Block, Floats
 from quorumfit.data.source import is_dask
 from quorumfit.estimators.cloud import CloudEstimator
+from quorumfit.estimators.cloud_summary import pca_summary
+from quorumfit.estimators.summary import Summary
 from quorumfit.models.cloud.fit import CloudFit
 from quorumfit.models.cloud.metric import ORTHOGONAL, SCORE
 
@@ -121,6 +123,11 @@ class RobustPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, CloudEstimato
         """Return each row's distance from its projection on the components, after any scaling."""
         self._require_fit()
         return self._map_rows(partial(self._fit.distances, ORTHOGONAL, self._unit), X)
+
+    def summary(self) -> Summary:
+        """Return the loadings, and the variance that each component explains."""
+        self._require_fit()
+        return pca_summary(self)
 
     @property
     def _n_features_out(self) -> int:
