@@ -16,8 +16,9 @@ def main() -> None:
         if os.environ.get("QUORUMFIT_TRACEBACK"):
             raise
         from quorumfit.cli.terminal import printable
+        from quorumfit.cli.wording import in_options
 
-        sys.exit(f"error: {printable(_describe(error))}")
+        sys.exit(f"error: {printable(in_options(_describe(error)))}")
 
 
 def _describe(error: Exception) -> str:

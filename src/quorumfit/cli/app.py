@@ -2,11 +2,11 @@
 
 from typing import Annotated
 
-from typer import Exit, Option, Typer
+from typer import Argument, Exit, Option, Typer
 
 import quorumfit as qf
 from quorumfit.cli.fitting import fit_files
-from quorumfit.cli.options import Fitting, Reading, with_groups
+from quorumfit.cli.options import Fitting, Reading, names, with_groups
 
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -61,6 +61,27 @@ def pca(
 def covariance(reading: Reading, fitting: Fitting) -> None:
     """Estimate a robust centre and covariance matrix."""
     fit_files(qf.RobustCovariance(), reading, fitting)
+
+
+@app.command()
+@with_groups
+def predict(
+    model: Annotated[str, Argument(help="A file that --save wrote.", metavar="MODEL")],
+    reading: Reading,
+    output: Annotated[
+        str | None, Option(help="A .csv or .parquet file. By default, print CSV.", metavar="FILE")
+    ] = None,
+    interval: Annotated[
+        float | None, Option(help="Add a regression's limits, as in 0.95.", metavar="LEVEL")
+    ] = None,
+    keep: Annotated[
+        str | None, Option(help="Input columns to copy to the output.", metavar="A,B")
+    ] = None,
+) -> None:
+    """Apply a saved model: one output row for each input row, in order."""
+    from quorumfit.cli.predicting import predict_files
+
+    predict_files(model, reading, output, interval=interval, keep=names(keep))
 
 
 @app.command()

@@ -1,8 +1,12 @@
-"""What every fitting command does: fit the files, and show the result."""
+"""What every fitting command does: fit the files, show the result, and write the outputs."""
 
+import sys
 from typing import Any
 
+import quorumfit as qf
 from quorumfit.cli.options import Fitting, Reading, names
+from quorumfit.cli.wording import in_options
+from quorumfit.outputs import check_outputs
 
 
 def fit_files(
@@ -18,16 +22,53 @@ def fit_files(
         categorical=names(fitting.categorical),
         shard_by=fitting.shard_by,
     )
-    with connect(fitting.scheduler, fitting.workers) as engine, showing_progress():
+    _check_outputs(fitting, files)
+    with connect(fitting.scheduler, fitting.workers) as engine:
         model.set_params(
             max_outliers=fitting.max_outliers,
             engine=engine,
             timeout=fitting.timeout,
             random_state=fitting.seed,
         )
-        model.fit(files, target, sample_weight=fitting.weight)
-    summary = model.summary(**shown)
-    if fitting.as_json:
-        print(as_json(model, summary))
-    else:
-        print_fit(model, summary)
+        with showing_progress():
+            model.fit(files, target, sample_weight=fitting.weight)
+        model.notes_ = [in_options(note) for note in model.notes_]
+        summary = model.summary(**shown)
+        # Neither a closed pipe nor a full disk should cost the other half of the result.
+        try:
+            _write_outputs(model, summary, fitting, files)
+        finally:
+            if fitting.as_json:
+                print(as_json(model, summary))
+            else:
+                print_fit(model, summary)
+
+
+def _check_outputs(fitting: Fitting, files: Any) -> None:
+    outputs = (fitting.save, fitting.flagged, fitting.report)
+    check_outputs([path for path in outputs if path is not None], files.paths)
+    if fitting.flagged is not None:
+        from quorumfit.report.tables import is_parquet
+
+        is_parquet(fitting.flagged)
+
+
+def _write_outputs(model: Any, summary: Any, fitting: Fitting, files: Any) -> None:
+    from quorumfit.cli.terminal import printable
+
+    def tell(what: str, path: str) -> None:
+        print(printable(f"Wrote {what} to {path}"), file=sys.stderr)
+
+    if fitting.save is not None:
+        qf.save(model, fitting.save)
+        tell("the model", fitting.save)
+    if fitting.flagged is not None:
+        from quorumfit.report import write_flagged
+
+        count = write_flagged(model, fitting.flagged, files, sample_weight=fitting.weight)
+        tell(f"{count:,} flagged rows", fitting.flagged)
+    if fitting.report is not None:
+        from quorumfit.report import write_report
+
+        write_report(model, fitting.report, files, sample_weight=fitting.weight, summary=summary)
+        tell("the report", fitting.report)

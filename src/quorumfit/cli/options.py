@@ -73,6 +73,11 @@ class Fitting:
         None
     )
     as_json: Annotated[bool, _option("Print one JSON object.", _OUTPUT, None, "--json")] = False
+    save: Annotated[str | None, _option("Save the model, for predict.", _OUTPUT, "FILE")] = None
+    report: Annotated[str | None, _option("Write the findings as HTML.", _OUTPUT, "FILE")] = None
+    flagged: Annotated[
+        str | None, _option("Write the outliers, as .csv or .parquet.", _OUTPUT, "FILE")
+    ] = None
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -1,0 +1,122 @@
+"""One pass over the rows, which leaves exact counts and a sample that is small enough to draw."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quorumfit.contracts import Block, Flags, Floats, Ints
+from quorumfit.data.batches import join
+from quorumfit.data.memory import compact
+from quorumfit.data.schema import Schema
+from quorumfit.plots.rows import Run, on_blocks, outlier_scores
+
+#: Inliers and outliers are sampled apart, so that rare outliers are all there.
+_MOST_ROWS, _MOST_CELLS = 10_000, 2_000_000
+_N_WORST = 100
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Some rows, with their scores and where they came from."""
+
+    block: Block
+    scores: Floats
+    sources: NDArray[np.object_]
+    rows: Ints  # within the source
+    positions: Ints  # within the whole input
+    keys: Floats  # the rows with the lowest are kept
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def take(self, chosen: Any) -> "Sample":
+        block = compact(replace(self.block, rows=self.block.rows[chosen]))
+        return Sample(block, *(cells[chosen] for cells in self._columns))
+
+    def __add__(self, other: "Sample") -> "Sample":
+        pairs = zip(self._columns, other._columns, strict=True)
+        return Sample(join([self.block, other.block]), *map(np.concatenate, pairs))
+
+    @property
+    def _columns(self) -> tuple[Any, ...]:
+        return self.scores, self.sources, self.rows, self.positions, self.keys
+
+
+@dataclass(frozen=True)
+class Digest:
+    """What the plots and the report know of the rows."""
+
+    inliers: Sample  # drawn at random, and in random order
+    outliers: Sample  # likewise
+    worst: Sample  # the outliers with the highest scores, highest first
+    n_inliers: int
+    n_outliers: int
+    gaps: Counter[Hashable]  # for each column, the rows in which it is missing or infinite
+
+    @property
+    def shown_outliers(self) -> Sample:
+        """The random outliers and the worst ones, each once."""
+        return self.outliers + self.worst.take(
+            ~np.isin(self.worst.positions, self.outliers.positions)
+        )
+
+
+class _Lowest:
+    """Keeps the rows with the lowest keys."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._bar = size, np.inf
+        self.kept: Any = None
+
+    def offer(self, rows: Sample, eligible: Flags) -> None:
+        chosen = np.flatnonzero(eligible & (rows.keys < self._bar))
+        if len(chosen) > self._size:
+            chosen = np.sort(chosen[np.argpartition(rows.keys[chosen], self._size)[: self._size]])
+        if self.kept is not None and not len(chosen):
+            return
+        pool = rows.take(chosen) if self.kept is None else self.kept + rows.take(chosen)
+        self.kept = pool.take(np.argsort(pool.keys, kind="stable")[: self._size])
+        if len(self.kept) == self._size:
+            self._bar = self.kept.keys[-1]
+
+
+def digest(model: Any, runs: Iterable[Run]) -> Digest:
+    """Score every row, in memory that does not grow with their number."""
+    twin, rng = on_blocks(model), np.random.default_rng(0)
+    size = int(np.clip(_MOST_CELLS // model.n_features_in_, 200, _MOST_ROWS))
+    inliers, outliers, worst = _Lowest(size), _Lowest(size), _Lowest(_N_WORST)
+    n_seen = n_inliers = n_outliers = 0
+    gaps: Counter[Hashable] = Counter()
+    for run in runs:
+        scores = outlier_scores(twin, run.block)
+        at = np.arange(len(scores))
+        sources = np.broadcast_to(np.array(run.source, dtype=object), len(at))
+        keys = rng.random(len(at))
+        rows = Sample(run.block, scores, sources, run.first_row + at, n_seen + at, keys)
+        within, beyond = scores <= model.cutoff_, scores > model.cutoff_
+        inliers.offer(rows, within)
+        outliers.offer(rows, beyond)
+        worst.offer(replace(rows, keys=-scores), beyond)
+        gaps.update(_gaps(model.schema_, run.block, np.flatnonzero(np.isnan(scores))))
+        n_seen += len(at)
+        n_inliers += int(np.count_nonzero(within))
+        n_outliers += int(np.count_nonzero(beyond))
+    if not n_inliers + n_outliers:
+        raise ValueError("The input has no complete row. Pass the data that the model is for.")
+    return Digest(inliers.kept, outliers.kept, worst.kept, n_inliers, n_outliers, +gaps)
+
+
+def _gaps(schema: Schema, block: Block, incomplete: Ints) -> Counter[Hashable]:
+    absent = np.hstack(
+        [
+            ~np.isfinite(block.numbers[incomplete]),
+            block.codes[incomplete] < 0,
+            ~np.isfinite(block.targets[incomplete]),
+        ]
+    )
+    names = [column.name for column in (*schema.numbers, *schema.categories, *schema.targets)]
+    return Counter(dict(zip(names, absent.sum(axis=0).tolist(), strict=True)))

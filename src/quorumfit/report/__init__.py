@@ -1,0 +1,7 @@
+"""What a fit leaves for people: a page of findings, the flagged rows, and predictions."""
+
+from quorumfit.report.flagged import write_flagged
+from quorumfit.report.page import write_report
+from quorumfit.report.predictions import write_predictions
+
+__all__ = ["write_flagged", "write_predictions", "write_report"]

@@ -1,0 +1,114 @@
+"""A model's answer for each row of some files, as a table."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+
+from quorumfit.contracts import Block
+from quorumfit.data.files import as_files
+from quorumfit.data.readers.names import find_name
+from quorumfit.estimators.cloud_summary import component_names
+from quorumfit.outputs import Location, check_outputs
+from quorumfit.plots.rows import Run, kind_of, on_blocks
+from quorumfit.report.tables import ORIGIN, as_text, distinct, origin_of, write_table
+
+_Columns = list[tuple[str, Any]]
+
+
+def write_predictions(
+    model: Any,
+    path: Location | BinaryIO,
+    X: Any,
+    *,
+    interval: float | None = None,
+    keep: Sequence[str] = (),
+) -> int:
+    """Write one row for each row of some files, in their order and in bounded memory.
+
+    After `source_file` and `source_row` come a regression's `prediction`, a classifier's class and
+    probabilities, PCA's scores and distances, or a covariance's `distance`. They are empty for a
+    row with a missing value.
+
+    Parameters
+    ----------
+    model : a fitted estimator
+    path : str, Path or binary stream
+        A .csv, .tsv or .parquet file. A stream gets CSV.
+    X : path, list of paths or Files
+    interval : float, optional
+        For a regression, add the `lower` and `upper` limits at this level, such as 0.95.
+    keep : list of str, optional
+        Columns of the input to copy as text, such as an identifier.
+
+    Returns
+    -------
+    int
+        The number of rows written.
+    """
+    kind, twin, files = kind_of(model), on_blocks(model), as_files(X)
+    if interval is not None and kind != "regression":
+        raise ValueError(f"Only a regression has intervals, and this is a {type(model).__name__}.")
+    if interval is not None and not 0 < interval < 1:
+        raise ValueError(f"interval must lie between 0 and 1, such as 0.95, not {interval!r}.")
+    if not hasattr(path, "write"):
+        check_outputs([path], files.paths)
+    labels = dict(zip(files.paths, files.labels, strict=True))
+
+    def pieces() -> Iterator[pa.Table]:
+        for rows in files.read_rows(model.schema_, original=bool(keep)):
+            if not len(rows.block.rows):
+                continue
+            run = Run(labels[rows.path], rows.first_row, rows.block, rows.original)
+            answers = _ANSWERS[kind](twin, run.block)
+            answers += [] if interval is None else _limits(twin, run.block, interval)
+            names = distinct([*ORIGIN.names, *(name for name, _ in answers)])
+            columns = [*origin_of(run, run.block.rows), *(cells for _, cells in answers)]
+            yield pa.table([*columns, *_kept(run, keep)], [*names, *distinct(keep, names)])
+
+    tables = pieces()
+    first = next(tables, None)
+    if first is None:
+        raise ValueError(f"{files!r} has column names but no rows.")
+    return write_table(path, first.schema, chain([first], tables))
+
+
+def _kept(run: Run, keep: Sequence[str]) -> list[Any]:
+    table: Any = run.original
+    return [as_text(table.column(find_name(n, table.column_names, run.source))) for n in keep]
+
+
+def _floats(values: Any) -> pa.Array:
+    return pa.array(np.asarray(values, np.float64), from_pandas=True)  # NaN becomes null.
+
+
+def _regression(twin: Any, block: Block) -> _Columns:
+    return [("prediction", _floats(twin.predict(block)))]
+
+
+def _limits(twin: Any, block: Block, level: float) -> _Columns:
+    lower, upper = twin.predict_interval(block, level).T
+    return [("lower", _floats(lower)), ("upper", _floats(upper))]
+
+
+def _pca(twin: Any, block: Block) -> _Columns:
+    scores = np.asarray(twin.transform(block)).T
+    complete = np.isfinite(block.numbers).all(axis=1)
+    names = component_names(len(scores))
+    return [
+        *((n, _floats(np.where(complete, s, np.nan))) for n, s in zip(names, scores, strict=True)),
+        ("score_distance", _floats(twin.score_distances(block))),
+        ("orthogonal_distance", _floats(twin.orthogonal_distances(block))),
+        ("outlier", pa.array(twin.flag_outliers(block), mask=~complete)),
+    ]
+
+
+def _covariance(twin: Any, block: Block) -> _Columns:
+    distances = twin.outlier_scores(block)
+    flags = pa.array(distances > twin.cutoff_, mask=np.isnan(distances))
+    return [("distance", _floats(distances)), ("outlier", flags)]
+
+
+_ANSWERS = {"regression": _regression, "pca": _pca, "covariance": _covariance}

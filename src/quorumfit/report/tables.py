@@ -1,0 +1,118 @@
+"""Writes a table piece by piece, as Parquet or as CSV that is safe to open in a spreadsheet."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from quorumfit.data.readers import is_table
+from quorumfit.data.readers.names import fold_name
+from quorumfit.outputs import Location, replacing
+from quorumfit.plots.rows import Run
+
+ORIGIN = pa.schema({"source_file": pa.string(), "source_row": pa.int64()})
+
+_PARQUET = (".parquet", ".parq", ".pq")
+_SEPARATORS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
+_FORMULA = r"^\s*[=+\-@]\s*\S"
+_NUMBER = r"^\s*[+\-]\s*[$€£]?[.,]?\d[\d.,'’ \x{a0}\x{202f}]*([eE][+\-]?\d+)?\s*[%$€£]?\s*$"
+_GROUP_BYTES, _TEXT_ROWS = 2**25, 2**15
+
+
+def is_parquet(path: Location) -> bool:
+    """Say which format a name asks for, and refuse one that cannot be written."""
+    suffix = Path(path).suffix.lower()
+    if suffix not in (*_PARQUET, *_SEPARATORS) and is_table(Path(path)):
+        raise ValueError(f"Cannot write {path}. End its name in .csv, .tsv or .parquet.")
+    return suffix in _PARQUET
+
+
+def write_table(output: Location | BinaryIO, schema: pa.Schema, pieces: Iterable[pa.Table]) -> int:
+    """Write a file atomically, or CSV to an open stream. Return the number of rows."""
+    if hasattr(output, "write"):
+        return _write_text(output, schema, pieces, ",")  # type: ignore[arg-type]
+    as_parquet = is_parquet(output)
+    with replacing(output) as stream:
+        if as_parquet:
+            return _write_parquet(stream, schema, pieces)
+        separator = _SEPARATORS.get(Path(output).suffix.lower(), ",")
+        return _write_text(stream, schema, pieces, separator)
+
+
+def origin_of(run: Run, rows: np.ndarray) -> list[pa.Array]:
+    """Return the columns of `ORIGIN` for some rows of a run."""
+    label = run.source.encode(errors="replace").decode()  # A file's name may be any bytes.
+    return [pa.repeat(label, len(rows)), pa.array(run.first_row + rows, pa.int64())]
+
+
+def distinct(names: Iterable[str], taken: Sequence[str] = ()) -> list[str]:
+    """Name the unnamed columns, and number the repeated ones."""
+    seen, result = set(map(fold_name, taken)), []
+    for at, name in enumerate(names):
+        stem = candidate = name or f"column_{at + 1}"
+        count = 1
+        while fold_name(candidate) in seen:
+            count += 1
+            candidate = f"{stem}_{count}"
+        seen.add(fold_name(candidate))
+        result.append(candidate)
+    return result
+
+
+def as_text(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """Spell any column, with null where a value is missing."""
+    try:
+        return column.cast(pa.string())
+    except (pa.ArrowNotImplementedError, pa.ArrowInvalid):  # Lists, records and raw bytes.
+        return pa.array([cell if cell is None else str(cell) for cell in column.to_pylist()], "str")
+
+
+def _write_parquet(stream: BinaryIO, schema: pa.Schema, pieces: Iterable[pa.Table]) -> int:
+    n_rows = 0
+    with pq.ParquetWriter(stream, schema) as writer:
+        for group in _grouped(pieces):
+            writer.write_table(group)
+            n_rows += len(group)
+    return n_rows
+
+
+def _grouped(pieces: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Join small pieces, since Parquet keeps a record of each group until the file is closed."""
+    held, n_bytes = [], 0
+    for piece in pieces:
+        held.append(piece)
+        n_bytes += piece.nbytes
+        if n_bytes >= _GROUP_BYTES:
+            yield pa.concat_tables(held)
+            held, n_bytes = [], 0
+    if held:
+        yield pa.concat_tables(held)
+
+
+def _write_text(
+    stream: BinaryIO, schema: pa.Schema, pieces: Iterable[pa.Table], separator: str
+) -> int:
+    # Arrow's own writer quotes all text, and some programs take a quoted number for text.
+    n_rows, header = 0, separator.join(_cells(pa.array(schema.names)).to_pylist()) + "\n"
+    for piece in pieces:
+        for batch in piece.to_batches(_TEXT_ROWS):
+            lines = pc.binary_join_element_wise(*map(_cells, batch.columns), separator)
+            stream.write((header + "\n".join([*lines.to_pylist(), ""])).encode())
+            n_rows, header = n_rows + len(batch), ""
+    stream.write(header.encode())
+    return n_rows
+
+
+def _cells(column: pa.Array) -> pa.Array:
+    """Put an apostrophe before text that a spreadsheet would run, and quote where needed."""
+    text = as_text(column).fill_null("")
+    if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
+        return text
+    runs = pc.and_not(*(pc.match_substring_regex(text, one) for one in (_FORMULA, _NUMBER)))
+    text = pc.if_else(runs, pc.binary_join_element_wise("'", text, ""), text)
+    quoted = pc.binary_join_element_wise('"', pc.replace_substring(text, '"', '""'), '"', "")
+    return pc.if_else(pc.match_substring_regex(text, r'[,;"\t\r\n]'), quoted, text)
