@@ -12,6 +12,7 @@ from sklearn.metrics import r2_score
 from quorumfit.contracts import Block, Floats, Ints, Layout
 from quorumfit.data.schema import Schema
 from quorumfit.estimators.coefficients import (
+    layout_of,
     level_starts,
     linear_predictor,
     shown_terms,
@@ -177,8 +178,7 @@ class RobustRegression(RegressorMixin, StreamingEstimator):
         self.scale_, self.cutoff_, self.r_squared_ = fit.scale, fit.cutoff, fit.r_squared
 
     def _pooling(self, schema: Schema) -> RegressionPooling:
-        layout = Layout(len(schema.numbers), tuple(len(c.levels) for c in schema.categories), 1)
-        return RegressionPooling(layout, bool(self.fit_intercept), float(self.alpha))
+        return RegressionPooling(layout_of(schema), bool(self.fit_intercept), float(self.alpha))
 
     def _widen(self, fit: RegressionFit, old: Schema, new: Schema) -> RegressionFit:
         if old == new:

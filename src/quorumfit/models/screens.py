@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy.linalg.lapack import dpotrf
 
-from quorumfit.contracts import BadReply, Floats, Tally
+from quorumfit.contracts import BadReply, Floats, Layout, Tally
 
 
 def require(holds: Any, otherwise: str) -> None:
@@ -28,6 +28,13 @@ def require_gram(gram: Floats, size: int, name: str = "Gram matrix") -> None:
     lifted.flat[:: size + 1] += 1e-8 * gram.diagonal() + 1e-150  # Allows for rounding.
     _, failed = dpotrf(lifted.T, clean=False, overwrite_a=True)
     require(not failed, f"its {name} is not positive semidefinite")
+
+
+def require_weight(weight: float, n_counted: int, n_rows: int | None, layout: Layout) -> None:
+    """Refuse more rows than the shard has, or more weight than they can carry."""
+    require(0 <= n_counted <= (np.inf if n_rows is None else n_rows), "it counts too many rows")
+    most = max(n_counted, 1) * layout.max_weight * (1 + 1e-9)
+    require(0 <= weight <= most and weight < np.inf, "it claims too much weight")
 
 
 def require_tally(tally: Tally, n_rows: int | None, with_mask: bool) -> None:

@@ -11,6 +11,7 @@ from quorumfit.models.screens import require, require_finite
 from quorumfit.numerics.quantiles import NORMAL_MAD, middle, sketch, weighted_median
 
 _TINY = float(np.finfo(np.float64).tiny) * 1e8  # Keeps the reciprocal of a scale finite.
+_HUGE = float(np.finfo(np.float64).max) / 2
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def _gaps(ordered: Floats) -> Floats:
     center = middle(ordered)
     tied = 2 * (ordered == center).sum(axis=0) >= len(ordered)
     if tied.any():
-        distances = np.abs(ordered[:, tied] - center[tied])
+        distances = np.abs(ordered[:, tied] / 2 - center[tied] / 2).clip(max=_HUGE) * 2
         distances[1:][ordered[1:, tied] == ordered[:-1, tied]] = 0
         gaps[tied] = _lower_median_above(distances, np.zeros(tied.sum()))
     return gaps

@@ -13,6 +13,12 @@ from quorumfit.numerics.quantiles import weighted_median
 _WEISZFELD_STEPS = 12
 
 
+def voices(grams: Floats, say: Floats) -> Floats:
+    """Return each shard's say, less for one whose far-out rows would make it sound sure."""
+    traces = np.maximum(np.einsum("kii->k", grams), 1e-300)
+    return say * np.minimum(4 * weighted_median(traces, say) / traces, 1)
+
+
 @dataclass(frozen=True)
 class Estimates:
     """The shards' estimates. Distances in a Gram matrix are distances between predictions."""
@@ -25,9 +31,7 @@ class Estimates:
 
     @cached_property
     def voice(self) -> Floats:
-        """Each shard's say, less for one whose far-out rows would make it sound sure."""
-        traces = np.maximum(np.einsum("kii->k", self.grams), 1e-300)
-        return self.say * np.minimum(4 * weighted_median(traces, self.say) / traces, 1)
+        return voices(self.grams, self.say)
 
     @cached_property
     def metric(self) -> Floats:

@@ -68,6 +68,11 @@ class Terms:
         """Add designᵀ @ values to out."""
         design.add_transposed(chunk.z, chunk.codes, self.starts, values, out)
 
+    def add_transposed_many(self, chunk: Chunk, values: Floats, out: Floats) -> None:
+        """Like `add_transposed`, for each row of `values` and of `out`."""
+        for one, sums in zip(values, out, strict=True):
+            self.add_transposed(chunk, one, sums)
+
     def add_gram(self, chunk: Chunk, weights: Floats, gram: Floats) -> None:
         """Add the rows of positive weight to gram's lower triangle; `mirror` completes it."""
         design.add_gram(chunk.z, chunk.codes, self.starts, weights, gram)

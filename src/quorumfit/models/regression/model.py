@@ -8,7 +8,7 @@ import numpy as np
 
 from quorumfit.contracts import Answers, Flags, Floats, Layout, Outcome, Question, Tally, TooFewRows
 from quorumfit.models.linear.fusion import Estimates
-from quorumfit.models.linear.shells import GUARDED, guard_limit
+from quorumfit.models.linear.shells import GUARDED, agreed_limit
 from quorumfit.models.linear.terms import Terms
 from quorumfit.models.regression import result, vote
 from quorumfit.models.regression.census import outlier_cutoff
@@ -18,12 +18,10 @@ from quorumfit.models.regression.refinement import Refinement
 from quorumfit.models.regression.result import RegressionFit
 from quorumfit.models.regression.sums import Account, Audit, Estimate
 from quorumfit.models.regression.tuning import Tuner
-from quorumfit.models.sampling import Sampler, credited
+from quorumfit.models.sampling import Sampler, credited, sample_size
 from quorumfit.models.survey import Sketch, Survey
 from quorumfit.numerics.quantiles import weighted_median
 
-#: Without refinement a shard's own fit is all there is, so it uses up to this many cells.
-_UNREFINED_CELLS = 20_000_000
 _ENDLESS_REACH = 1e60
 
 
@@ -46,12 +44,7 @@ class RegressionModel:
     ) -> None:
         self._settings, self._layout, self._names = settings, layout, names
         self._n_shards = n_shards
-        self._search_size = max(
-            20 * (1 + layout.n_numbers) + 5 * sum(layout.n_levels), 300, 3_000 // n_shards
-        )
-        size = self._search_size
-        if not settings.refine:
-            size = max(size, _UNREFINED_CELLS // (6 + layout.n_numbers))
+        size = sample_size(layout, n_shards, whole=not settings.refine)
         self._survey = Survey(Sampler(layout, size, seed), n_shards)
         self._refinement: Refinement | None = None
 
@@ -66,7 +59,7 @@ class RegressionModel:
         self._problem = Problem(
             frame, terms, self._survey.sampler, settings.max_outliers, total_weight
         )
-        return Propose(self._problem, self._n_shards, self._search_size)
+        return Propose(self._problem, self._n_shards, sample_size(self._layout, self._n_shards))
 
     def fuse(self, proposals: Answers[Proposal]) -> None:
         estimates, heard = self._read(proposals)
@@ -140,18 +133,19 @@ class RegressionModel:
         n_rows = max(n_sampled, min(say.sum(), proposals.n_rows.sum()))
         n_free = terms.freedom(estimates.metric, estimates.penalty)
         self._majority = Majority(n_sampled, n_free, problem.max_outliers)
-        counts = [len(proposal.leverage) for proposal in heard]
-        leverage = np.concatenate([proposal.leverage for proposal in heard])
-        typical = float(weighted_median(leverage, np.repeat(say / counts, counts)))
-        self._limit = guard_limit(typical, self._layout.n_numbers)
+        leverages = [proposal.leverage for proposal in heard]
+        self._limit = agreed_limit(leverages, say, self._layout.n_numbers)
         if not problem.max_outliers:
             self._limit = np.inf
         self._vagueness = _vagueness(estimates.metric, problem.frame.tied, n_rows)
         self._shard_thetas = np.full((self._n_shards, len(terms)), np.nan)
-        self._shard_spreads = np.zeros_like(self._shard_thetas)
+        self._shard_means, self._shard_spreads = np.zeros((2, self._n_shards, len(terms)))
         able = self._able(heard)
         self._shard_thetas[shards[able]] = thetas[able]
-        self._shard_spreads[shards] = np.sqrt(np.einsum("kii->ki", grams))
+        shares = np.maximum(grams[:, :1, 0], 1e-300)
+        self._shard_means[shards] = means = grams[:, 0] / shares
+        variances = np.einsum("kii->ki", grams) / shares - means**2
+        self._shard_spreads[shards] = np.sqrt(variances.clip(0))
         return estimates, heard
 
     def _able(self, proposals: list[Proposal]) -> Any:
@@ -176,11 +170,11 @@ class RegressionModel:
             return ""
         own, agreed = fit.shard_thetas[shard], fit.linear.theta
         gaps = np.abs(own - agreed) * self._shard_spreads[shard] * fit.linear.estimable
-        if not gaps.max() > (fit.scale or fit.resolution) / 10:
-            return reason
+        offset, noticeable = (own - agreed) @ self._shard_means[shard], 0.3 * fit.scale
+        if not gaps.max() > max(noticeable, 0.03 * abs(offset)):
+            is_offset = abs(offset) > noticeable
+            return f"{reason}; its own fit is offset by {offset:+.4g}" if is_offset else reason
         term = int(gaps.argmax())
-        if term == 0:
-            return f"{reason}; its own fit is offset by {own[0] - agreed[0]:+.4g}"
         theirs, ours = (fit.linear.coefficients(theta)[term] for theta in (own, agreed))
         return f"{reason}; its own fit has {self._names[term]} = {theirs:.4g}, not {ours:.4g}"
 

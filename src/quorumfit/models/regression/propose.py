@@ -6,14 +6,13 @@ import numpy as np
 
 from quorumfit.contracts import Floats, Shard
 from quorumfit.models.frame import Chunk
-from quorumfit.models.linear.shells import guard_limit
+from quorumfit.models.linear.shells import guard, screen_leverage
 from quorumfit.models.linear.terms import mirror
 from quorumfit.models.regression.problem import STANDARD_REACH, Majority, Problem
 from quorumfit.models.screens import require, require_finite, require_gram
 from quorumfit.numerics.concentration import concentrate
-from quorumfit.numerics.quantiles import middle, sketch
+from quorumfit.numerics.quantiles import middle
 
-_LEVERAGE_QUANTILES = 10
 _SCOUTING_STEPS = 3
 # Random subsets of as many rows as terms are seldom clean beyond this many terms.
 _MAX_TERMS_FOR_SUBSETS = 12
@@ -50,10 +49,7 @@ class Propose:
         if n_sampled == 0:
             nothing = np.zeros((n_terms + 2, n_terms))
             return Proposal(nothing[0], nothing[2:], nothing[:2], 0.0, 0.0, np.empty(0), 0, 0.0)
-        leverage = np.sort(sample.leverage)
-        limit = guard_limit(float(middle(leverage)), len(problem.frame.center))
-        if leverage[-1] > limit and problem.max_outliers > 0:
-            sample = sample.take(sample.leverage <= limit)
+        sample, quantiles = guard(sample, problem.max_outliers > 0)
         whole = search = _Search(problem, sample)
         if len(sample.z) > 2 * self.search_size:
             rng = np.random.default_rng(problem.sampler.seed)
@@ -61,7 +57,6 @@ class Propose:
             search = _Search(problem, sample.take(rows))
         rivals, loss = search.best_two(self.n_shards)
         theta, gram, scale = whole.polish(rivals[0])
-        quantiles = sketch(leverage, _LEVERAGE_QUANTILES)
         return Proposal(theta, gram / n_sampled, rivals, loss, scale, quantiles, n_sampled, density)
 
     def screen(self, answer: Proposal, n_rows: int | None) -> None:
@@ -69,13 +64,12 @@ class Propose:
         self.problem.sampler.screen(answer.density)
         require_finite(answer.theta, (n_terms,), "estimate")
         require_finite(answer.rivals, (2, n_terms), "estimate")
-        require_finite(answer.leverage, (min(answer.n_sampled, _LEVERAGE_QUANTILES),), "leverage")
+        screen_leverage(answer.leverage, answer.n_sampled, answer.density)
         require_gram(answer.gram, n_terms)
         require(max(abs(answer.theta).max(), abs(answer.rivals).max()) < 1e140, "it is absurd")
         require(answer.gram[0, 0] <= 1 + 1e-9, "its Gram matrix counts too many rows")
-        sizes = (answer.loss, answer.scale, answer.leverage.min(initial=0))
+        sizes = (answer.loss, answer.scale)
         require(all(0 <= size < np.inf for size in sizes), "its loss is impossible")
-        require(answer.n_sampled > 0 or not answer.density, "it claims weight without rows")
 
 
 @dataclass(frozen=True)

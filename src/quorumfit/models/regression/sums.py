@@ -10,7 +10,13 @@ from quorumfit.models.frame import Chunk
 from quorumfit.models.linear.shells import SHELL_EDGES
 from quorumfit.models.linear.terms import mirror
 from quorumfit.models.regression.problem import Problem, rounding_growth
-from quorumfit.models.screens import require, require_finite, require_gram, require_tally
+from quorumfit.models.screens import (
+    require,
+    require_finite,
+    require_gram,
+    require_tally,
+    require_weight,
+)
 from quorumfit.models.tally import Tallier
 from quorumfit.numerics.biweight import N_BINS, weigh
 
@@ -98,7 +104,7 @@ class Summarize:
         require(answer.census.shape == CENSUS_SHAPE, "its census has the wrong shape")
         require(answer.census.min() >= 0, "its census has a negative count")
         require(abs(answer.census.sum() - weight) <= 1e-9 * weight, "its census does not add up")
-        _screen_weight(self.problem, weight, answer.n_rows, n_rows)
+        require_weight(weight, answer.n_rows, n_rows, self.problem.sampler.layout)
         if self.with_gram:
             assert answer.gram is not None
             assert answer.missed is not None
@@ -158,11 +164,6 @@ class Audit:
         for matrix in (answer.gram, answer.excess, answer.meat):
             require_gram(matrix, n_terms)
         weight = answer.totals[0]
-        _screen_weight(self.problem, weight, answer.tally.n_rows, n_rows)
+        require_weight(weight, answer.tally.n_rows, n_rows, self.problem.sampler.layout)
         fitted = max(answer.gram[0, 0], answer.moments[0])
         require(0 <= fitted <= weight * (1 + 1e-9), "it fits more rows than it has")
-
-
-def _screen_weight(problem: Problem, weight: float, n_counted: int, n_rows: int | None) -> None:
-    require(0 <= n_counted <= (np.inf if n_rows is None else n_rows), "it counts too many rows")
-    problem.sampler.screen(weight / max(n_counted, 1))

@@ -1,0 +1,1 @@
+"""Logistic regression in which some labels are wrong, and some shards poisoned."""

@@ -1,0 +1,154 @@
+"""The coordinator's side of refinement: scoring steps on the sums of the shards that agree."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from quorumfit.contracts import Answers, Floats
+from quorumfit.models.logistic import verdict
+from quorumfit.models.logistic.ascent import Ascent
+from quorumfit.models.logistic.problem import PerHead, Problem, shares_of
+from quorumfit.models.logistic.sums import Estimate, Summarize, Summary
+from quorumfit.models.sampling import capped
+
+#: From this round on, what is set aside stays so, or a borderline case could flip for ever.
+_VERDICT_ROUND = 5
+#: The vote may side with a clean minority of the shards, but not with one smaller than this.
+_LEAST_SAY = 0.3
+
+
+class Refinement:
+    """Improves an estimate round by round. `class_weights` of None balances the classes."""
+
+    def __init__(
+        self, problem: Problem, start: Estimate, class_weights: PerHead | None, n_shards: int
+    ) -> None:
+        self._problem, self._class_weights, self._n_shards = problem, class_weights, n_shards
+        self._is_robust = problem.max_outliers > 0
+        # A label that is rarer than one in all the rows costs no more than that.
+        least = self._is_robust * 0.01 / max(problem.total_weight, problem.sampler.size)
+        self.ascents = [
+            Ascent(head, own, problem.max_outliers, np.full(head.n_classes, least))
+            for head, own in zip(problem.heads, start.parameters, strict=True)
+        ]
+        pairs = zip(self.ascents, start.parameters, strict=True)
+        parameters = tuple(ascent.floored(own) for ascent, own in pairs)
+        self.estimate = self._weighted(replace(start, parameters=parameters), start.shares)
+        self.reasons: dict[int, str] = {}
+        self._n_steps, self._last_move = 0, 0.0
+        self._before: tuple[Estimate, dict[int, Summary]] | None = None
+
+    @property
+    def question(self) -> Summarize:
+        return Summarize(self._problem, self.estimate)
+
+    def advance(self, answers: Answers[Summary]) -> bool:
+        """Take a step, or take half of the last one back. Return whether to go on."""
+        old, heard = self.estimate, dict(zip(answers.shards, answers.values, strict=True))
+        if self._overshot(heard):
+            assert self._before is not None
+            pairs = zip(self._before[0].parameters, old.parameters, strict=True)
+            self.estimate = replace(old, parameters=tuple((a + b) / 2 for a, b in pairs))
+            return True
+        self._n_steps += 1
+        weights = np.array([summary.shell_weights.sum() for summary in answers.values])
+        unit = min(weights.sum() / max(sum(s.n_rows for s in answers.values), 1), 1.0)
+        rejected = set(self.reasons)
+        if self._is_robust and self._n_shards > 1:
+            self._judge(answers, weights if answers.verified else capped(weights), unit)
+        kept = [summary for shard, summary in heard.items() if shard not in self.reasons]
+        parameters, shares, move = self._step(kept + self._bridged(heard), unit)
+        trust = verdict.shell_trust(kept, unit) if self._is_robust else old.trust
+        if self._n_steps > _VERDICT_ROUND:
+            trust = np.minimum(trust, old.trust)
+        self.estimate = self._weighted(replace(old, parameters=parameters, trust=trust), shares)
+        self._before = old, heard
+        is_regrouped = np.abs(trust - old.trust) @ sum(s.shell_weights for s in kept) > 0
+        ratio = min(move / self._last_move, 1.0) if self._last_move else 1.0
+        self._last_move = 0.0 if is_regrouped or rejected != set(self.reasons) else move
+        # A hundredth of a standard error; a lone shard's rounds are cheap, so it goes further.
+        tolerance = 1e-9 if self._n_shards == 1 else 0.01
+        return bool(is_regrouped or self._n_steps == 1 or move * ratio > tolerance)
+
+    def _step(self, kept: list[Summary], unit: float) -> tuple[PerHead, PerHead, float]:
+        """Return the new parameters and class shares, and the step's size in standard errors."""
+        parameters, shares, squares, n_free = [], [], 0.0, 0
+        for h, (ascent, own) in enumerate(zip(self.ascents, self.estimate.parameters, strict=True)):
+            score, information, totals = (
+                sum(getattr(summary, name)[h] for summary in kept)
+                for name in ("scores", "informations", "class_totals")
+            )
+            shares.append(shares_of(totals, 1e-9 * unit))
+            weighted = shares_of(shares[h] * self.estimate.class_weights[h], 1e-12)
+            step = ascent.step(own, score, information, weighted, unit)
+            parameters.append(own + step)
+            squares += step @ information @ step + self._problem.heads[h].whole.ridge @ step**2
+            n_free += len(step)
+        return tuple(parameters), tuple(shares), float(np.sqrt(max(squares, 0) / n_free / unit))
+
+    def _weighted(self, estimate: Estimate, shares: PerHead) -> Estimate:
+        """Set the class weights, and the shares of the classes under them."""
+        weights = self._class_weights or tuple(1 / (len(s) * s.clip(1e-9)) for s in shares)
+        shares = tuple(shares_of(s * w, 1e-12) for s, w in zip(shares, weights, strict=True))
+        return replace(estimate, shares=shares, class_weights=weights)
+
+    def _bridged(self, heard: dict[int, Summary]) -> list[Summary]:
+        """Restate, at today's estimate, the last word of the shards that missed this round."""
+        if self._before is None:
+            return []
+        then, summaries = self._before
+        steps = [a - b for a, b in zip(self.estimate.parameters, then.parameters, strict=True)]
+        return [
+            replace(s, scores=tuple(map(_moved, s.scores, s.informations, steps)))
+            for shard, s in summaries.items()
+            if shard not in heard and shard not in self.reasons and self._last_move < 3
+        ]
+
+    def _overshot(self, heard: dict[int, Summary]) -> bool:
+        """Say whether a long step lost likelihood on most of the rows that chose it."""
+        if self._before is None or 0 < self._last_move < 0.3:
+            return False
+        (then, summaries), now = self._before, self.estimate
+        pairs = zip(then.class_weights, now.class_weights, strict=True)
+        if not all(np.allclose(a, b, rtol=1e-6) for a, b in pairs):
+            return False
+        common = [shard for shard in summaries if shard in heard and shard not in self.reasons]
+        if not common or (now.trust < then.trust).any():
+            return False
+        totals = [sum(summaries[j].class_totals[h] for j in common) for h in range(len(now.shares))]
+
+        def objective(estimate: Estimate, sums: dict[int, Summary]) -> float:
+            value = sum(sums[shard].gains.sum(axis=0) for shard in common) @ then.trust
+            for h, head in enumerate(self._problem.heads):
+                value += (totals[h] * now.class_weights[h]) @ np.log(estimate.shares[h])
+                value -= head.whole.ridge @ estimate.parameters[h] ** 2 / 2
+            return float(value)
+
+        # Noise may leave the model at a small loss, which is no overshoot.
+        slack = 10 * sum(total.sum() for total in totals) / sum(heard[j].n_rows for j in common)
+        is_short = all(
+            np.allclose(a, b) for a, b in zip(then.parameters, now.parameters, strict=True)
+        )
+        return not is_short and objective(now, heard) < objective(then, summaries) - slack
+
+    def _judge(self, answers: Answers[Summary], say: Floats, unit: float) -> None:
+        summaries, estimate = answers.values, self.estimate
+        worse = verdict.worse_than_chance(summaries, estimate.trust, unit)
+        if say @ ~worse < _LEAST_SAY * say.sum():
+            worse[:] = False
+        pulls = [verdict.Pulls(head, estimate, summaries) for head in self._problem.heads]
+        row_weight = say.sum() / max(sum(summary.n_rows for summary in summaries), 1)
+        kept = verdict.agreeing(pulls, say, ~worse, max(row_weight, unit))
+        for shard, is_worse, is_kept in zip(answers.shards, worse, kept, strict=True):
+            if is_worse:
+                self.reasons[shard] = "the fit foretells its labels worse than chance"
+            elif not is_kept:
+                self.reasons[shard] = "it pulls the fit away from the other shards"
+            elif self._n_steps <= _VERDICT_ROUND:
+                self.reasons.pop(shard, None)
+        if all(shard in self.reasons for shard in answers.shards):
+            self.reasons.clear()
+
+
+def _moved(score: Floats, information: Floats, step: Floats) -> Floats:
+    return score - information @ step

@@ -1,0 +1,80 @@
+"""From the shards' closing accounts to the fit that the user sees."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from quorumfit.contracts import Block, Flags, Floats
+from quorumfit.models.frame import Frame
+from quorumfit.models.linear.fit import LinearFit
+from quorumfit.models.linear.sandwich import cluster_covariance
+from quorumfit.models.linear.shells import shell_of
+from quorumfit.models.linear.terms import Factor, Terms
+from quorumfit.models.logistic.head import Head
+from quorumfit.models.logistic.problem import Problem
+from quorumfit.models.logistic.sums import Account, Estimate
+
+
+@dataclass(frozen=True)
+class LogisticFit:
+    """All that a fitted classifier knows."""
+
+    logits: tuple[LinearFit, ...]  # one for a target of two classes, and one a class otherwise
+    frame: Frame
+    estimate: Estimate
+
+    def doubts(self, terms: Terms, block: Block) -> Floats:
+        """Return, for each row, the highest chance that one of its labels is wrong."""
+        heads = [Head(h, len(shares), terms) for h, shares in enumerate(self.estimate.shares)]
+        pieces = [np.empty(0)]
+        for chunk in self.frame.split(block):
+            shells = shell_of(chunk.leverage, self.estimate.limit)
+            doubts = np.max(
+                [self.estimate.doubts(head, chunk, shells)[0] for head in heads], axis=0
+            )
+            pieces.append(np.where(np.isnan(chunk.leverage), np.nan, doubts))
+        return np.concatenate(pieces)
+
+
+def conclude(
+    problem: Problem, estimate: Estimate, accounts: list[Account], factors: list[Factor | None]
+) -> LogisticFit:
+    """Pool the kept shards' accounts. A factor is the information of a head's last step."""
+    totals = sum(account.totals for account in accounts)
+    n_rows = max(totals[0], sum(account.tally.n_rows for account in accounts))
+    seen = (totals > 0) | (np.arange(len(totals)) <= len(problem.frame.center))
+    logits: list[LinearFit] = []
+    for head, parameters, factor in zip(problem.heads, estimate.parameters, factors, strict=True):
+        meat = sum(account.meats[head.column] for account in accounts)
+        factor = factor or head.factor(meat, 1.0)
+        inverse = factor.inverse()
+        # The ridge counts as data, so that a separable term is uncertain and not exact.
+        by_row = inverse @ (meat + np.diag(head.whole.ridge)) @ inverse * (totals[0] / n_rows)
+        scores = np.array([a.scores[head.column] for a in accounts if a.totals[0] > 0])
+        covariances = (by_row, cluster_covariance(inverse, scores))
+        free = np.isin(np.arange(len(totals)), head.terms.natural)
+        estimable: Flags = free & seen & (inverse.diagonal()[: len(totals)] > 0)
+        for mix in np.ones((1, 1)) if head.n_classes == 2 else head.basis:
+            by_rows, by_shards = (_mixed(head, mix, matrix) for matrix in covariances)
+            logit = LinearFit(
+                origin=problem.frame.origin,
+                scale=problem.frame.scale,
+                theta=mix @ head.thetas(parameters),
+                covariance=by_rows,
+                cluster_covariance=by_shards,
+                unit=1.0,
+                free=free,
+                estimable=estimable,
+                seen=seen,
+                dof=float(max(n_rows - factor.rank, n_rows / 2)),
+                n_clusters=len(scores),
+            )
+            logits.append(logit)
+    return LogisticFit(tuple(logits), problem.frame, estimate)
+
+
+def _mixed(head: Head, mix: Floats, covariance: Floats) -> Floats:
+    """Return the covariance of one mixture of a head's thetas."""
+    shape = (head.n_classes - 1, len(head.terms))
+    blocks = covariance[: -head.n_classes, : -head.n_classes].reshape(shape * 2)
+    return np.einsum("a,aibj,b->ij", mix, blocks, mix)

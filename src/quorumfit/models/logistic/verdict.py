@@ -1,0 +1,76 @@
+"""Decides which shards and which shells of leverage a classification may learn from."""
+
+import numpy as np
+
+from quorumfit.contracts import Flags, Floats
+from quorumfit.models.consensus import Jury
+from quorumfit.models.linear.terms import stretch, weighted_sum
+from quorumfit.models.logistic.head import Head
+from quorumfit.models.logistic.problem import shares_of
+from quorumfit.models.logistic.sums import Estimate, Summary
+
+#: Rows are worse than chance when they lose this much log-likelihood each, and this much in all.
+_DEFICIT_A_ROW = 0.05
+_DEFICIT_OF_A_SHELL, _DEFICIT_OF_A_SHARD = 3.0, 10.0
+#: A shard in which a class is this many times as common, or as rare, is not judged by its pull.
+_OTHER_MIX = 2.0
+
+
+def shell_trust(summaries: list[Summary], row_weight: float) -> Floats:
+    """Trust the shells whose labels the fit foretells no worse than chance."""
+    gains = np.sum([summary.gains.mean(axis=0) for summary in summaries], axis=0)
+    weights = np.sum([summary.shell_weights for summary in summaries], axis=0)
+    trusted = gains >= -_DEFICIT_A_ROW * weights - _DEFICIT_OF_A_SHELL * row_weight
+    trusted[0] = True
+    return trusted.astype(np.float64)
+
+
+def worse_than_chance(summaries: list[Summary], trust: Floats, row_weight: float) -> Flags:
+    """Flag the shards whose labels the class shares alone would foretell clearly better."""
+    gains = np.array([summary.gains @ trust for summary in summaries])
+    weights = np.array([summary.shell_weights @ trust for summary in summaries])
+    # One poisoned tag among many is enough, so the losses of tags are not offset by others' gains.
+    deficits = np.maximum(-gains - _DEFICIT_A_ROW * weights[:, None], 0).sum(axis=1)
+    return deficits > _DEFICIT_OF_A_SHARD * row_weight
+
+
+class Pulls:
+    """How hard each shard pulls on one head's slopes, with intercepts of its own.
+
+    Sites differ in how common each class is, down to holding one class only, and that is no lie.
+    """
+
+    def __init__(self, head: Head, estimate: Estimate, summaries: list[Summary]) -> None:
+        h, self._head = head.column, head
+        self._scores = np.array([summary.scores[h] for summary in summaries])
+        self._informations = np.array([summary.informations[h] for summary in summaries])
+        self._shrinking = head.whole.ridge * estimate.parameters[h]
+        self._factors = [head.factor(information, 1.0) for information in self._informations]
+        self._intercepts = len(head.terms) * np.arange(head.n_classes - 1)
+        totals = np.array([summary.class_totals[h] for summary in summaries])
+        usual = shares_of(totals.sum(axis=0), 1e-300)
+        ratios = shares_of(totals + 10 * usual, 0) / usual
+        self._is_judged = (np.abs(np.log(ratios)) < np.log(_OTHER_MIX)).all(axis=1)
+        self.dof = np.array([factor.rank for factor in self._factors]) * self._is_judged
+        self.size = self._informations[:, self._intercepts, self._intercepts].sum(axis=1)
+
+    def statistics(self, kept: Flags | None) -> Floats:
+        scores = self._scores
+        if kept is not None:
+            factor = self._head.factor(weighted_sum(kept * 1.0, self._informations), 1.0)
+            step = factor.solve(kept @ scores - self._shrinking)
+            scores = scores - stretch(self._informations, np.broadcast_to(step, scores.shape))
+        whole = [g @ factor.solve(g) for g, factor in zip(scores, self._factors, strict=True)]
+        at = self._intercepts
+        blocks = self._informations[:, at[:, None], at] + 1e-9 * np.eye(len(at))
+        own = np.linalg.solve(blocks, scores[:, at, None])[:, :, 0]
+        # Twice, because another intercept also bends the slopes of a model that is not linear.
+        mix = 2 * np.einsum("kd,kd->k", own, scores[:, at])
+        return np.maximum(whole - mix, 0) * self._is_judged
+
+
+def agreeing(pulls: list[Pulls], say: Floats, sound: Flags, row_weight: float) -> Flags:
+    """Return the sound shards that do not pull far harder than the rest."""
+    dof, size = (sum(getattr(one, name) for one in pulls) for name in ("dof", "size"))
+    jury = Jury(dof * 1.0, size / row_weight, say, sound)
+    return sound & jury.agreeing(lambda kept: sum(p.statistics(kept) for p in pulls) / row_weight)
