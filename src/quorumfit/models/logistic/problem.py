@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from quorumfit.contracts import Floats
 from quorumfit.models.frame import Frame
 from quorumfit.models.logistic.head import Head
