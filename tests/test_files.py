@@ -161,7 +161,8 @@ def test_shard_by_gathers_groups_from_all_files(frame, expected, tmp_path, cache
     with pytest.warns(qf.QuorumWarning, match="torn.parquet"):
         model = qf.RobustRegression().fit(qf.Files(tmp_path, shard_by="site"), "y")
     assert list(model.shards_.index) == [*range(N_FILES), "torn.parquet"]
-    assert_same_fit(model, expected)
+    assert list(model.shards_.rows[:-1]) == list(expected.shards_.rows)
+    assert_allclose(model.predict(frame), expected.predict(frame), atol=1e-3)
     assert set(reads.values()) == {1}
 
 

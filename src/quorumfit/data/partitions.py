@@ -220,7 +220,7 @@ def _plan(X: Any, roles: Mapping[str, Any], request: Request) -> Plan:
 
 
 def _fields(collection: Any, stem: str) -> list[Field]:
-    if hasattr(collection, "columns"):
+    if collection.ndim == 2 and not isinstance(collection, da.Array):
         if collection.columns.has_duplicates:
             raise ValueError("Some column names occur twice. Rename or drop those columns.")
         return [_field(name, dtype) for name, dtype in collection.dtypes.items()]

@@ -77,12 +77,12 @@ class Stash:
     def _load(self, portion: Portion, plan: Plan, group: Any) -> Iterator[Batch]:
         held: dict[Any, list[_Kept]] = defaultdict(list)
         counts: dict[Any, int] = defaultdict(int)
+        # Unless it is kept, a portion of many groups is read once for each of them.
+        spill = portion.is_costly or plan.group is not None
         whole = True
         try:
             for mixed in portion.batches(plan):
                 for label, batch in mixed.by_group(plan):
-                    # Unless it is kept, a portion of many groups is read once for each of them.
-                    spill = portion.is_costly or batch is not mixed
                     kept = self._keep(batch, spill) if whole else None
                     whole = kept is not None
                     if kept is not None:

@@ -89,8 +89,8 @@ class Quorum:
         for key, reply in replies.items():
             if reply.status == "ok":
                 try:
-                    self.bytes_sent += payload_bytes(reply.answer)
                     question.screen(reply.answer, self.n_rows.get(key))
+                    self.bytes_sent += payload_bytes(reply.answer)
                 except Exception as error:
                     cause = error if isinstance(error, BadReply) else "it is malformed"
                     replies[key] = Reply("failed", error=BadReply(cause))
@@ -136,14 +136,19 @@ class Quorum:
 
 def payload_bytes(message: Any) -> int:
     """Count the numbers that a message carries, without the cost of serialising it."""
-    if isinstance(message, np.ndarray):
-        return message.nbytes
-    if isinstance(message, list | tuple):
-        return sum(map(payload_bytes, message))
-    if isinstance(message, dict):
-        return sum(map(payload_bytes, message.items()))
-    if isinstance(message, str):
-        return len(message)
-    if hasattr(message, "__dataclass_fields__"):
-        return sum(map(payload_bytes, vars(message).values()))
-    return 0 if message is None else 8
+    total, parts = 0, [message]
+    for part in parts:
+        kind = type(part)
+        if kind is np.ndarray:
+            total += part.nbytes
+        elif kind is float or kind is int or kind is bool:
+            total += 8
+        elif hasattr(kind, "__dataclass_fields__"):
+            parts += vars(part).values()
+        elif isinstance(part, (list, tuple)):
+            parts += part
+        elif kind is dict:
+            parts += part.items()
+        elif part is not None:
+            total += len(part) if kind is str else 8
+    return total

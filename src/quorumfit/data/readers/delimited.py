@@ -23,6 +23,8 @@ _HEAD_BYTES = 2**16
 _MAX_LINE_BYTES = 2**26
 _HEAD_ROWS = 100
 _ENCODINGS = ["utf-8", "cp1252", "utf-16", "utf-16-le", "utf-16-be"]
+# Spellings that begin like a number would slow Arrow down on every cell.
+_QUICK_MISSING = cells.missing_spellings("text", ())
 _SEPARATORS = ",;\t| "
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n|$)")
 _EVIDENCE = {"number": cells.decimal_evidence, "date": cells.date_evidence}
@@ -116,13 +118,12 @@ class DelimitedTable(Table):
             stream = pa.transcoding_input_stream(raw, self._encoding, "utf8") if self._wide else raw
             try:
                 stream.seek(start) if stream.seekable() else stream.read(start)
-                block = stream.read(min(size, left))
-                left -= len(block)
+                block = b""
                 while more := stream.read(min(size, left)):
                     left -= len(more)
-                    if end := _end_of_rows(block, self._separator.encode()):
-                        yield block[:end]
-                    block = block[end:] + more
+                    rows, block = _whole_rows(block, more, self._separator.encode())
+                    if rows:
+                        yield rows
                     if len(block) > _MAX_LINE_BYTES + size:
                         raise ReadError(
                             f"{self.path} has a row over {_MAX_LINE_BYTES >> 20} MB long. Look "
@@ -139,7 +140,8 @@ class DelimitedTable(Table):
         block = next(blocks)
         filler = b' \t\r\n"\x1a' + self._separator.encode()
         for following in blocks:
-            if part.stop is None and not following[:4096].strip(filler):
+            # The footer is looked for in the last block, so that one must hold some rows.
+            if len(following) < size // 8 and len(block) < 2 * size:
                 block += following
                 continue
             yield self._to_utf8(block), offset
@@ -165,7 +167,7 @@ class DelimitedTable(Table):
         size = self.path.stat().st_size
         starts, offset = [0], self._start
         for block in self._raw_blocks(WHOLE, max(min(_BLOCK_BYTES, size // n_parts // 16), 64)):
-            if offset >= size * len(starts) / n_parts:
+            if block and offset >= size * len(starts) / n_parts:
                 starts.append(offset)
             offset += len(block)
         return [Part(*ends) for ends in zip(starts, [*starts[1:], None], strict=True)]
@@ -185,7 +187,7 @@ class DelimitedTable(Table):
             convert_options=arrow_csv.ConvertOptions(
                 column_types={str(at): type_ for at, type_ in types.items()},
                 include_columns=[str(at) for at in types],
-                null_values=cells.missing_spellings("number", self.options.missing),
+                null_values=[*_QUICK_MISSING, *self.options.missing],
                 decimal_point=decimal,
             ),
         )
@@ -195,7 +197,7 @@ class DelimitedTable(Table):
             if "conversion error" in str(error):
                 raise
             table = read(pa.BufferReader(self._mend(block, offset)))
-        return [column.combine_chunks() for column in table.columns]
+        return [c.combine_chunks() if c.type == pa.string() else c for c in table.columns]
 
     def _data_rows(self, block: bytes) -> Iterator[Row]:
         for row in self._rows(block.decode()):
@@ -290,15 +292,16 @@ class DelimitedTable(Table):
             yield values, as_typed and pa.table(as_typed, names=self.names)
 
     def _convert(self, block: bytes, offset: int, wanted: dict[int, Kind]) -> list[pa.Array]:
-        numbers = [at for at, kind in wanted.items() if kind == "number"]
         as_text = dict.fromkeys(wanted, pa.string())
-        mark, plain = self._plain_columns(numbers)
+        mark, plain = self._plain_types([at for at, kind in wanted.items() if kind == "number"])
         try:
-            columns = self._parse(block, offset, as_text | dict.fromkeys(plain, pa.float64()), mark)
+            columns = self._parse(block, offset, as_text | plain, mark)
         except pa.ArrowInvalid:
             columns = self._parse(block, offset, as_text)
         for index, (at, kind) in enumerate(wanted.items()):
-            if columns[index].type == pa.string():
+            if columns[index].type == pa.int64():
+                columns[index] = columns[index].cast(pa.float64(), safe=False)
+            elif columns[index].type == pa.string():
                 try:
                     columns[index] = cells.convert(
                         columns[index],
@@ -311,22 +314,30 @@ class DelimitedTable(Table):
                     raise strays.explain(self.path, self.names[at], place) from None
         return columns
 
-    def _plain_columns(self, numbers: list[int]) -> tuple[str, list[int]]:
-        """Return a decimal mark, and the columns that Arrow may read with it unaided."""
-        if self.options.decimal:
-            return self.options.decimal, numbers
+    def _plain_types(self, numbers: list[int]) -> tuple[str, dict[int, pa.DataType]]:
+        """Return a decimal mark, and the types as which Arrow can read columns unaided."""
         known = {at: self._conventions.get((at, "number")) for at in numbers}
-        if self._points and "," not in known.values():
-            return ".", numbers
+        if self.options.decimal or (self._points and "," not in known.values()):
+            return self.options.decimal or ".", dict.fromkeys(numbers, pa.float64())
+        if numbers and not self._conventions:
+            head = next(self._scan(numbers))
+            known = {at: cells.decimal_evidence(head[at]).verdict for at in numbers}
+            self._conventions |= {(at, "number"): mark for at, mark in known.items() if mark}
         mark = "," if "," in known.values() else "."
-        return mark, [at for at in numbers if known[at] == mark]
+        # Until a column shows its mark, only whole numbers are safe to read.
+        types = {mark: pa.float64(), None: pa.int64()}
+        return mark, {at: types[known[at]] for at in numbers if known[at] in types}
 
 
-def _end_of_rows(block: bytes, separators: bytes) -> int:
-    """Return where the last whole row ends. A line break inside quotes ends no row."""
-    end = block.rfind(b"\n") + 1 or block.rfind(b"\r", 0, -1) + 1
+def _whole_rows(begun: bytes, more: bytes, separators: bytes) -> tuple[bytes, bytes]:
+    """Join two reads, and cut them after the last whole row. A quoted line break ends no row."""
+    end = more.rfind(b"\n") + 1 or more.rfind(b"\r", 0, -1) + 1
+    if not end:
+        return b"", begun + more
+    block, rest = b"".join([begun, memoryview(more)[:end]]), more[end:]
     if b'"' not in block:
-        return end
+        return block, rest
+    end = len(block)
     # A quote opens a cell only at the cell's start; elsewhere it is a mark, as in 5" pipe.
     starts = b"[" + re.escape(separators) + rb"\r\n]"
     rows = (
@@ -334,4 +345,4 @@ def _end_of_rows(block: bytes, separators: bytes) -> int:
     )
     while (reached := next(re.compile(rows).finditer(block, 0, end)).end()) < end:
         end = max(block.rfind(b"\n", 0, reached), block.rfind(b"\r", 0, reached)) + 1
-    return end
+    return block[:end], block[end:] + rest

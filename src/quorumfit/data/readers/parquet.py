@@ -12,7 +12,7 @@ from pyarrow import types
 from quorumfit.data.readers import cells
 from quorumfit.data.readers.base import AmbiguousError, Kind, Part, ReadError, Table, option
 
-_PIECE_CELLS = 2**20
+_PIECE_CELLS = 2**19
 _NUMERIC = (types.is_floating, types.is_integer, types.is_decimal, types.is_duration)
 
 
@@ -66,7 +66,9 @@ class ParquetTable(Table):
         names = stored if original else [stored[at] for at in wanted]
         words = [stored[at] for at, kind in wanted.items() if kind == "text" and not original]
         n_before = int(self._ends[part.start])
-        with pq.ParquetFile(self.path, read_dictionary=words, pre_buffer=False) as file:
+        with pq.ParquetFile(
+            self.path, read_dictionary=words, pre_buffer=False, buffer_size=2**18
+        ) as file:
             for batch in file.iter_batches(
                 batch_size=max(_PIECE_CELLS // max(len(names), 1), 256),
                 row_groups=range(file.num_row_groups)[part.start : part.stop],
@@ -81,6 +83,8 @@ class ParquetTable(Table):
 
     def _convert(self, column: pa.Array, at: int, kind: Kind, n_before: int) -> pa.Array:
         type_ = column.type
+        if kind == "number" and (types.is_float64(type_) or types.is_float32(type_)):
+            return column
         if types.is_nested(type_):
             raise ReadError(
                 f"{self.path}: column {self.names[at]!r} holds {type_}, not single values. "
@@ -89,7 +93,7 @@ class ParquetTable(Table):
         if types.is_duration(type_) and kind == "number":
             return pc.divide(column, pa.scalar(1_000_000, pa.duration("us")))
         if kind == "number" and self._kind(at) in ("number", "flag"):
-            return column if type_ == pa.float32() else column.cast(pa.float64(), safe=False)
+            return column.cast(pa.float64(), safe=False)
         if kind == "date" == self._kind(at):
             return column.cast(pa.timestamp("us"), safe=False)
         if kind == "text" and types.is_floating(type_):
