@@ -63,7 +63,7 @@ class ExecutorEngine:
                 replies |= dict.fromkeys(unanswered, Reply("late"))
             else:
                 replies |= losses.record(unanswered, loss)
-                self._replace_pool()
+                self._replace_pool(task)
         return replies
 
     def close(self) -> None:
@@ -100,12 +100,13 @@ class ExecutorEngine:
                 future.cancel()
         return None
 
-    def _replace_pool(self) -> None:
+    def _replace_pool(self, task: Callable[[Any], Any]) -> None:
         # Unlike the standard pool, loky's needs no main guard and can kill a frozen child.
         from joblib.externals.loky import ProcessPoolExecutor as LokyPool
 
         self.close()
-        self._own = self._executor = LokyPool(usable_cores())
+        # A child that is handed the task at its start imports before it takes any work.
+        self._own = self._executor = LokyPool(usable_cores(), initializer=id, initargs=(task,))
         self._has_children = self._cold = True
 
 
