@@ -4,12 +4,14 @@ import json
 import os
 import resource
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +32,32 @@ class Result:
     peak_mb: float = float("nan")
     values: dict = field(default_factory=dict)
     failure: str = ""
+    stopped_at: float = 0.0  # the time limit, if the call ran into it
+
+    @classmethod
+    def overdue(cls, time_limit):
+        return cls(failure=f"over {time_limit:.3g} s", stopped_at=time_limit)
+
+
+def measure(call, repeats=5, budget=float("inf"), time_limit=0):
+    """Watch one call's memory, then repeat it while `budget` seconds last.
+
+    Return the `Result` and what the first call returned. A first call that passes `time_limit`
+    ends the process by SIGALRM, since nothing gentler stops compiled code.
+    """
+    signal.setitimer(signal.ITIMER_REAL, time_limit)
+    try:
+        best, returned, extra, peak = _peak_memory(call)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    deadline = time.perf_counter() + budget
+    for _ in range(repeats if best < SLOW_S else 0):
+        start = time.perf_counter()
+        if start + best > deadline:
+            break
+        call()
+        best = min(best, time.perf_counter() - start)
+    return Result(best, extra, peak), returned
 
 
 def run_python(setup, *arguments, repeats=5, time_limit=TIME_LIMIT_S):
@@ -45,7 +73,8 @@ def run_python(setup, *arguments, repeats=5, time_limit=TIME_LIMIT_S):
 def run_r(libraries, call, arrays, value="0", repeats=3, time_limit=TIME_LIMIT_S):
     """Time the R expression `call`, with `arrays` bound by name and its result bound to `fit`.
 
-    The numbers that the expression `value` gives come back as `values["value"]`.
+    The numbers that the expression `value` gives come back as `values["value"]`. The memory is
+    that of R's heap. The time limit starts once the arrays are loaded.
     """
     rscript = os.environ.get("RSCRIPT") or shutil.which("Rscript")
     if rscript is None:
@@ -59,16 +88,20 @@ def run_r(libraries, call, arrays, value="0", repeats=3, time_limit=TIME_LIMIT_S
             if array.ndim == 2:
                 lines.append(f"dim({name}) <- c{array.shape}")
         lines += [
-            "set.seed(1); best <- Inf",
+            "megabytes <- function(cells) sum(cells[, 'max used'] * c(56, 8)) / 1e6",
+            "set.seed(1); best <- Inf; before <- megabytes(gc(reset = TRUE))",
+            'cat("loaded\\n"); flush(stdout())',
             f"for (i in 1:{repeats}) {{ start <- Sys.time(); fit <- suppressWarnings({call})",
             '  best <- min(best, as.numeric(Sys.time() - start, units = "secs"))',
-            f"  if (best > {SLOW_S}) break }}",
+            "  if (i == 1) extra <- megabytes(gc()) - before",
+            f"  if (best > {min(SLOW_S, time_limit / repeats / 2)}) break }}",
             f'numbers <- paste(sprintf("%.17g", as.numeric({value})), collapse = ",")',
-            """cat(sprintf('\\n{"seconds": %g, "values": {"value": [%s]}}\\n', best, numbers))""",
+            """form <- '\\n{"seconds": %g, "extra_mb": %g, "values": {"value": [%s]}}\\n'""",
+            'cat(sprintf(form, best, extra, gsub("NA|-?Inf", "NaN", numbers)))',
         ]
         script = Path(folder, "peer.R")
         script.write_text("\n".join(lines) + "\n")
-        return _run([rscript, str(script)], time_limit)
+        return _run([rscript, str(script)], time_limit, after_first_line=True)
 
 
 def print_table(header, rows):
@@ -78,30 +111,48 @@ def print_table(header, rows):
     print()
 
 
-def _run(command, time_limit):
-    def limit_memory():
-        resource.setrlimit(resource.RLIMIT_AS, (MEMORY_LIMIT_GB << 30,) * 2)
+def limit_memory():
+    """Make this process fail before it exhausts the machine."""
+    resource.setrlimit(resource.RLIMIT_AS, (MEMORY_LIMIT_GB << 30,) * 2)
 
-    try:
-        done = subprocess.run(
-            command, capture_output=True, text=True, timeout=time_limit, preexec_fn=limit_memory
-        )
-    except subprocess.TimeoutExpired:
-        return Result(failure=f"over {time_limit} s")
-    if done.returncode:
-        lines = [line for line in done.stderr.splitlines() if "rror" in line]
-        return Result(failure=(lines or [f"exit code {done.returncode}"])[-1][:100])
-    return Result(**json.loads(done.stdout.splitlines()[-1].replace("NA", "NaN")))
+
+def _run(command, time_limit, after_first_line=False):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, bufsize=0, preexec_fn=limit_memory, **pipes) as process:
+        if after_first_line:
+            process.stdout.readline()
+        try:
+            output, errors = process.communicate(timeout=time_limit)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            return Result.overdue(time_limit)
+    if process.returncode:
+        lines = [line for line in errors.decode().splitlines() if "rror" in line]
+        return Result(failure=(lines or [f"exit code {process.returncode}"])[-1][:100])
+    return Result(**json.loads(output.splitlines()[-1]))
+
+
+def _resident(processes):
+    """Return the resident megabytes, and those of them that are not pages of shared libraries."""
+    total = shared = 0
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            memory = process.memory_info()
+            total, shared = total + memory.rss, shared + getattr(memory, "shared", 0)
+    return total / 1e6, (total - shared) / 1e6
 
 
 def _peak_memory(call):
-    """Return the resident megabytes before the call and at their highest during it."""
+    """Return the call's time and value, the megabytes that it adds, and the most resident."""
     process, done = psutil.Process(), threading.Event()
-    samples = [process.memory_info().rss]
+    family = [process, *process.children(recursive=True)]
+    samples = [_resident(family)]
 
     def watch():
         while not done.wait(0.002):
-            samples.append(process.memory_info().rss)
+            if len(samples) % 100 == 0:  # Looking for children is slow.
+                family[1:] = process.children(recursive=True)
+            samples.append(_resident(family))
 
     watcher = threading.Thread(target=watch)
     watcher.start()
@@ -112,19 +163,16 @@ def _peak_memory(call):
     finally:
         done.set()
         watcher.join()
-    return seconds, values, samples[0] / 1e6, max(samples) / 1e6
+    peak, private = np.max([*samples, _resident(family)], axis=0).tolist()
+    return seconds, values, private - samples[0][1], peak
 
 
-def _measure(module, name, arguments, repeats):
+def _serve(module, name, arguments, repeats):
     call = getattr(__import__(module, fromlist=[name]), name)(*arguments)
-    best, values, before, peak = _peak_memory(call)
-    for _ in range(repeats if best < SLOW_S else 0):
-        start = time.perf_counter()
-        call()
-        best = min(best, time.perf_counter() - start)
-    report = {"seconds": best, "extra_mb": peak - before, "peak_mb": peak, "values": values or {}}
-    print("\n" + json.dumps(report, default=lambda array: array.tolist()))
+    result, values = measure(call, repeats)
+    result.values = values or {}
+    print("\n" + json.dumps(asdict(result), default=lambda array: array.tolist()))
 
 
 if __name__ == "__main__":
-    _measure(*json.loads(sys.argv[1]))
+    _serve(*json.loads(sys.argv[1]))

@@ -1,0 +1,1 @@
+"""Every estimator and operation, through every interface: `python -m benchmarks.wide`."""
