@@ -1,19 +1,29 @@
 """The command line, as a user runs it."""
 
+import io
 import json
 import os
 import pty
+import re
+import shlex
 import subprocess
 import sys
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from support import line
+from typer.main import get_command
 
 import quorumfit as qf
 from quorumfit.cli import main
+from quorumfit.cli.app import app
+from quorumfit.cli.terminal import showing_progress
+
+DOCS = Path(__file__).parents[1] / "docs"
 
 
 @pytest.fixture
@@ -93,7 +103,13 @@ def test_a_local_cluster_gives_the_same_answer(run, csv):
         (["absent.csv", "--target", "y"], "absent.csv"),
         (["data.csv", "--target", "sight"], "site"),
         (["data.csv", "--target", "site"], "site"),
-        (["data.csv", "--target", "y", "--max-outliers", "2"], "from 0 to 0.5"),
+        (["data.csv", "--target", "y", "--max-outliers", "2"], "--max-outliers must be from 0"),
+        (["data.csv", "--target", "y", "--timeout", "0"], "--timeout must be a positive"),
+        (["data.csv", "--target", "y", "--clustered"], "Pass --shard-by."),
+        (["data.csv", "--target", "max_outliers"], "no column 'max_outliers'"),
+        (["data.csv", "--target", "y", "--flagged", "out.xlsx"], "End its name in .csv"),
+        (["data.csv", "--target", "y", "--save", "absent/model.qf"], "no folder"),
+        (["data.csv", "--target", "y", "--report", "."], "is a folder"),
     ],
 )
 def test_an_error_is_a_message_with_its_cause(run, csv, monkeypatch, words, cause):
@@ -101,6 +117,99 @@ def test_an_error_is_a_message_with_its_cause(run, csv, monkeypatch, words, caus
     message = run("regress", *words, fails=True)
     assert message.startswith("error: ")
     assert cause in message
+
+
+def test_messages_name_options_and_not_parameters(run, table, csv):
+    message = run("pca", csv, fails=True)
+    assert "--shard-by" in message
+    assert "shards=" not in message
+    message = run("pca", csv, "--features", "u,v", "--components", 5, fails=True)
+    assert "--components must be a whole number from 1 to 2" in message
+    csv.write_text("u;y\n" + "1.234;2.345\n" * 20)
+    assert "Pass --decimal '.' or --decimal ','." in run(
+        "regress", csv, "--target", "y", fails=True
+    )
+
+
+def test_classify_gives_the_fit_of_the_same_table_in_python(run, table, csv):
+    table = table.assign(high=table.y > 1, low=table.y < 0, site=np.digitize(table.y, [0, 2]))
+    table.to_csv(csv, index=False)
+    X, words = table[["u", "v"]], ("classify", csv, "--features", "u,v", "--json", "--target")
+    model = qf.RobustLogisticRegression(2.0, class_weight="balanced").fit(X, table.high)
+    record = json.loads(run(*words, "high", "--alpha", 2, "--balanced"))
+    assert (record["classes"], record["rows"]) == ([False, True], 599)
+    assert_allclose([*record["coefficients"].values()], model.coef_[0], atol=1e-8)
+    for targets, names in ((["site"], ["0", "1", "2"]), (["high", "low"], ["high", "low"])):
+        model = qf.RobustLogisticRegression().fit(X, table[targets].squeeze())
+        record = json.loads(run(*words, ",".join(targets)))
+        assert_allclose(pd.DataFrame(record["coefficients"])[names].T, model.coef_, atol=1e-8)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["regress", "--target", "y", "--features", "u,v"],
+        ["classify", "--target", "high", "--features", "u,v"],
+        ["classify", "--target", "high,low", "--features", "u,v"],
+        ["pca", "--features", "u,v,y"],
+        ["covariance", "--features", "u,v,y"],
+    ],
+    ids=" ".join,
+)
+def test_every_command_saves_reports_flags_and_predicts(run, table, csv, monkeypatch, words):
+    monkeypatch.chdir(csv.parent)
+    y = table.y.mask(table.site == "b", -table.y)
+    weights = np.where(table.index < 20, np.nan, 2.0)
+    table.assign(y=y, high=y > 1, low=y < 0, w=weights).to_csv(csv, index=False)
+    outputs = ("--save", "m.qf", "--report", "r.html", "--flagged", "f.csv", "--json")
+    record = json.loads(run(*words, csv, "--shard-by", "site", "--weight", "w", *outputs))
+    assert len(pd.read_csv("f.csv")) == record["outliers"] > 0
+    assert f"{record['outliers']} of 580 rows" in Path("r.html").read_text(encoding="utf-8")
+    printed = run("predict", "m.qf", csv)
+    assert pd.read_csv(io.StringIO(printed)).source_row.tolist() == [*range(1, 601)]
+    run("predict", "m.qf", csv, "--output", "p.csv")
+    assert Path("p.csv").read_text() == printed
+
+
+def test_no_output_overwrites_an_input_or_another_output(run, csv, monkeypatch):
+    monkeypatch.chdir(csv.parent)
+    run("regress", csv, "--target", "y", "--save", "m.qf")
+    Path("soft").symlink_to(csv)
+    Path("hard").hardlink_to(csv)
+    Path("here").symlink_to(".")
+    before = csv.read_bytes(), Path("m.qf").read_bytes()
+    # The target is absent, so any other message would mean that the fit had begun.
+    fit = ("regress", csv, "--target", "absent")
+    for words in (
+        (*fit, "--flagged", "data.csv"),
+        (*fit, "--report", "soft"),
+        (*fit, "--save", "hard"),
+        (*fit, "--save", "new", "--report", "here/new"),
+        ("predict", "m.qf", csv, "--output", "here/m.qf"),
+        ("predict", "m.qf", ".", "--output", "data.csv"),
+    ):
+        assert "would overwrite" in run(*words, fails=True)
+    assert (csv.read_bytes(), Path("m.qf").read_bytes()) == before
+
+
+def test_the_tutorial_runs_and_says_what_it_shows(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, shown, names = (DOCS / "tutorial.md").read_text(encoding="utf-8"), "", {}
+    for language, block in re.findall(r"^```(\w+)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        if language in ("python", "py"):
+            exec(block, names)
+        elif language == "sh":
+            shown = run(*shlex.split(block.replace("\\\n", ""))[1:])
+        else:
+            assert set(block.split()) <= set(shown.split())
+    assert {"report.html", "flagged.csv", "predictions.csv"} <= {p.name for p in tmp_path.iterdir()}
+
+
+def test_the_reference_lists_every_command_and_option():
+    text = (DOCS / "command-line.md").read_text(encoding="utf-8")
+    for name, command in get_command(app).commands.items():
+        options = [word for p in command.params for word in p.opts if word.startswith("--")]
+        assert [word for word in (f"quorumfit {name}", *options) if word not in text] == []
 
 
 def test_the_demo_recovers_the_truth_and_names_the_station(run):
@@ -123,15 +232,21 @@ def test_flights(run, shared_data):
         assert abs(value - reference["coefficients"][name]) < record["standard_errors"][name]
 
 
-def test_progress_shows_on_a_terminal_only(csv):
+def test_progress_shows_on_a_terminal_only(csv, capsys):
+    with showing_progress():
+        qf.RobustRegression().fit(csv, "y")
+    assert capsys.readouterr().err == ""
     command = [sys.executable, "-m", "quorumfit", "regress", csv, "--target", "y"]
-    assert subprocess.run(command, capture_output=True, check=True).stderr == b""
     screen, terminal = pty.openpty()
     environment = os.environ | {"TERM": "xterm"}
-    subprocess.run(command, stdout=subprocess.PIPE, stderr=terminal, env=environment, check=True)
-    assert b"round" in os.read(screen, 100_000)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=terminal, env=environment):
+        os.close(terminal)
+        shown = b""
+        with suppress(OSError):  # Linux ends a terminal with an error.
+            while more := os.read(screen, 4096):
+                shown += more
     os.close(screen)
-    os.close(terminal)
+    assert b"round" in shown
 
 
 def test_help_imports_nothing_heavy():

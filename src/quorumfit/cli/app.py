@@ -46,6 +46,30 @@ def regress(
 
 @app.command()
 @with_groups
+def classify(
+    reading: Reading,
+    target: Annotated[
+        str, Option(help="The column of classes, or several columns of tags.", metavar="COL[,COL]")
+    ],
+    fitting: Fitting,
+    alpha: Annotated[
+        float | None, Option(help="The ridge penalty. By default, a weak one.", metavar="NUMBER")
+    ] = None,
+    balanced: Annotated[bool, Option("--balanced", help="Give all classes one weight.")] = False,
+    intercept: Intercept = True,
+    clustered: Clustered = False,
+) -> None:
+    """Fit a robust logistic regression, and find the wrong labels."""
+    model = qf.RobustLogisticRegression(
+        "auto" if alpha is None else alpha,
+        fit_intercept=intercept,
+        class_weight="balanced" if balanced else None,
+    )
+    fit_files(model, reading, fitting, names(target), clustered=clustered)
+
+
+@app.command()
+@with_groups
 def pca(
     reading: Reading,
     fitting: Fitting,

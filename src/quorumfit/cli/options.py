@@ -42,7 +42,7 @@ class Reading:
         """Return the `Files`."""
         from quorumfit.data.files import Files
 
-        settings = vars(self) | {"missing": names(self.missing)}
+        settings: dict[str, Any] = vars(self) | {"missing": names(self.missing)}
         return Files(settings.pop("files"), **settings, **roles)
 
 
@@ -83,7 +83,9 @@ class Fitting:
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Show Typer the fields of a command's dataclass parameters as parameters of their own."""
     own = inspect.signature(command).parameters
-    groups = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
+    groups: dict[str, Any] = {
+        name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)
+    }
     fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
     @wraps(command)

@@ -25,19 +25,46 @@ def as_json(model: Any, summary: Summary) -> str:
 
 
 def _regression(model: Any, summary: Summary) -> dict[str, Any]:
-    table = summary.table
     return {
         "target": model.schema_.targets[0].name,
         "intercept": model.intercept_,
+        **_terms(summary.table),
+        "scale": model.scale_,
+        "r_squared": model.r_squared_,
+    }
+
+
+def _logistic(model: Any, summary: Summary) -> dict[str, Any]:
+    """Two classes have one logit, laid out like a regression. Otherwise each value is by logit."""
+    targets, table = model.schema_.targets, summary.table
+    names = [t.name for t in targets] if len(targets) > 1 else targets[0].levels
+    count = len(model.coef_)
+    terms = [INTERCEPT] * bool(model.fit_intercept) + model.coef_names_.tolist()
+    size = len(terms)
+    logits = [
+        {"intercept": model.intercept_[at]}
+        | _terms(table.iloc[at * size : (at + 1) * size].set_axis(terms))
+        for at in range(count)
+    ]
+    by_logit = {
+        key: {n: logit[key] for n, logit in zip(names, logits, strict=False)} for key in logits[0]
+    }
+    return {
+        "target": [t.name for t in targets] if len(targets) > 1 else targets[0].name,
+        "classes": list(names),
+        **(logits[0] if count == 1 else by_logit),
+        "label_noise": model.label_noise_,
+    }
+
+
+def _terms(table: Any) -> dict[str, Any]:
+    limits = table[["lower", "upper"]].to_numpy()
+    return {
         "coefficients": table.estimate.drop(INTERCEPT, errors="ignore").to_dict(),
         "standard_errors": table.stderr.to_dict(),
         "p_values": table.p_value.to_dict(),
-        "confidence_intervals": dict(
-            zip(table.index, table[["lower", "upper"]].values, strict=True)
-        ),
+        "confidence_intervals": dict(zip(table.index, limits, strict=True)),
         "not_estimable": table.index[~table.estimable].tolist(),
-        "scale": model.scale_,
-        "r_squared": model.r_squared_,
     }
 
 
@@ -61,7 +88,12 @@ def _covariance(model: Any, summary: Summary) -> dict[str, Any]:
     }
 
 
-_OWN_KEYS = {"RobustRegression": _regression, "RobustPCA": _pca, "RobustCovariance": _covariance}
+_OWN_KEYS = {
+    "RobustRegression": _regression,
+    "RobustLogisticRegression": _logistic,
+    "RobustPCA": _pca,
+    "RobustCovariance": _covariance,
+}
 
 
 def _plain(value: Any) -> Any:

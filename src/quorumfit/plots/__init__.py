@@ -16,15 +16,17 @@ from quorumfit.plots.rows import kind_of, runs
 __all__ = ["outlier_map", "outlier_share", "residuals", "scores", "scree", "shard_estimates"]
 
 
-def outlier_map(model: Any, X: Any, y: Any = None, *, ax: Any = None) -> Any:
+def outlier_map(model: Any, X: Any, y: Any = None, *, shards: Any = None, ax: Any = None) -> Any:
     """Plot how far out each row lies against how badly it fits, with the cutoffs.
 
     For regression and classification, the features' robust distance against the residual or the
     doubt in the label. For PCA, the score distance against the orthogonal distance. For a
-    covariance, the row's number against its robust distance.
+    covariance, the row's number against its robust distance. A classifier doubts labels more in
+    a shard that it rejected, so give it the `shards` of the fit.
     """
     kind_of(model)
-    return _draw(lambda: charts.outlier_map(model, digest(model, runs(model, X, y))), ax)
+    rows = runs(model, X, y, shards=shards)
+    return _draw(lambda: charts.outlier_map(model, digest(model, rows)), ax)
 
 
 def residuals(model: Any, X: Any, y: Any = None, *, ax: Any = None) -> Any:
@@ -89,7 +91,7 @@ def _draw(make: Callable[[], Chart], ax: Any) -> Any:
 def _draw_axes(ax: Any, chart: Chart) -> None:
     # A dollar sign in a user's name must not start a formula.
     for name, axis in (("x", chart.x), ("y", chart.y)):
-        if axis.bend < float("inf"):
+        if not axis.is_even:
             getattr(ax, f"set_{name}scale")("function", functions=(axis.forward, axis.inverse))
         ticks = axis.ticks()
         getattr(ax, f"set_{name}ticks")(list(ticks), list(ticks.values()), parse_math=False)

@@ -77,7 +77,7 @@ def scree(model: Any) -> Chart:
     shares = 100 * model.explained_variance_ratio_
     count = min(len(shares), _MAX_BARS)
     names, values = component_names(count), shares[:count]
-    bars = Marks("", values, np.arange(count)[::-1] * 1.0, GOOD, bars=True)
+    bars = Marks("", values, np.arange(count, dtype=np.float64)[::-1], GOOD, bars=True)
     label = f"Share of the inliers' variance, % ({shares.sum():.1f} in all)"
     more = f": the first {count} of {len(shares):,} components" if count < len(shares) else ""
     return Chart(f"Scree{more}", _from_zero(label, values), Axis.of_names(names[::-1]), [bars])
@@ -127,6 +127,8 @@ def shard_estimates(model: Any) -> Chart:
 def _shard_gaps(model: Any) -> tuple[str, list[Any], Any, Floats]:
     """Return the unit, the terms, the shards' positions, and each one's offset in each term."""
     fit, schema = model._fit, model.schema_
+    if kind_of(model) == "logistic":
+        raise NothingToPlot("A classifier keeps no estimates of its shards. Try outlier_share.")
     if kind_of(model) in ("pca", "covariance"):
         deviations = np.sqrt(fit.cloud.spreads) * fit.frame.scale
         gaps = (fit.shard_centers - fit.location) / deviations

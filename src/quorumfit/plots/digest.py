@@ -92,7 +92,7 @@ def digest(model: Any, runs: Iterable[Run]) -> Digest:
     n_seen = n_inliers = n_outliers = 0
     gaps: Counter[Hashable] = Counter()
     for run in runs:
-        scores = outlier_scores(twin, run.block)
+        scores = outlier_scores(twin, run)
         at = np.arange(len(scores))
         sources = np.broadcast_to(np.array(run.source, dtype=object), len(at))
         keys = rng.random(len(at))

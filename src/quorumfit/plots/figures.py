@@ -14,6 +14,10 @@ GOOD, BAD, NEUTRAL = "#2a6fb0", "#d9541e", "#6b7280"
 _TAIL_ROOM = 0.7
 _MARGIN, _TICK_GAP, _FARTHEST = 0.04, 0.11, 1e100
 _MAX_LABEL = 24
+#: A bend so gentle that the axis stays even.
+_EVEN = 1e18
+#: Points on one spot hide their number, so a spot with this share of them gets a large dot.
+_HEAP, _MANY = 0.03, 300
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class Axis:
     low: float
     high: float
     ends: tuple[float, float]  # the least and greatest values to show
-    bend: float = np.inf  # the tails' room for each factor of e; infinite for an even axis
+    bends: tuple[float, float] = (_EVEN, _EVEN)  # each tail's room for a factor of e
     names: Sequence[str] = ()  # for an axis of categories, at 0, 1, 2...
 
     @classmethod
@@ -39,19 +43,22 @@ class Axis:
         if high - low <= 1e-12 * abs(high):
             low, high = low - max(abs(low) / 10, 1), high + max(abs(high) / 10, 1)
         least, most = min(every.min(), low), max(every.max(), high)
-        reach = min(max(low - least, most - high) / (high - low), 1e250)
-        if reach < 1.5:
-            return cls(label, least, most, (least, most))
-        bend = 1.0
-        for _ in range(5):
-            bend = _TAIL_ROOM / np.log1p(reach / bend)
-        return cls(f"{label} (far values compressed)", low, high, (least, most), bend)
+        span = high - low
+        low = least if low - least < 1.5 * span else low - span / 8
+        high = most if most - high < 1.5 * span else high + span / 8
+        bends = _bend(low - least, high - low), _bend(most - high, high - low)
+        label += " (far values compressed)" * (bends != (_EVEN, _EVEN))
+        return cls(label, low, high, (least, most), bends)
 
     @classmethod
     def of_names(cls, names: Sequence[Any], label: str = "") -> "Axis":
         """Give each name a slot."""
         low, high = -0.4, len(names) - 0.6
         return cls(label, low, high, (low, high), names=[shortened(name) for name in names])
+
+    @property
+    def is_even(self) -> bool:
+        return self.bends == (_EVEN, _EVEN)
 
     def forward(self, values: Any) -> Floats:
         """Return positions, which are 0 at `low` and 1 at `high`."""
@@ -65,11 +72,10 @@ class Axis:
         return self.low + even * (self.high - self.low)
 
     def _bent(self, values: Floats, curve: Any) -> Floats:
-        if self.bend == np.inf:
-            return values
         inside = values.clip(0, 1)
         excess = values - inside
-        return inside + np.sign(excess) * self.bend * curve(np.abs(excess) / self.bend)
+        bend = np.where(excess < 0, *self.bends)
+        return inside + np.sign(excess) * bend * curve(np.abs(excess) / bend)
 
     @property
     def limits(self) -> Floats:
@@ -84,16 +90,21 @@ class Axis:
         first, last = self.limits
         gap = _TICK_GAP * (last - first)
         step = _round_up(gap * (self.high - self.low))
-        values = list(step * np.arange(np.ceil(self.low / step), np.floor(self.high / step) + 1))
-        for edge, end in ((1, last), (0, first)) if self.bend < np.inf else ():
-            for value in self.inverse(np.linspace(edge, end, 40)):
-                unit = 10 ** np.floor(np.log10(max(abs(value - self.inverse(edge)), step)))
-                value = np.round(value / unit) * unit
-                position = self.forward(value)
-                apart = np.abs(self.forward(np.array(values)) - position) >= gap
-                if apart.all() and first <= position <= last:
-                    values.append(value)
+        low, high = self.inverse(np.where(np.equal(self.bends, _EVEN), self.limits, [0, 1]))
+        values = list(step * np.arange(np.ceil(low / step), np.floor(high / step) + 1))
+        for value in () if self.is_even else self._round_values(step):
+            position = self.forward(value)
+            apart = np.abs(self.forward(np.array(values)) - position) >= gap
+            if apart.all() and first <= position <= last:
+                values.append(value)
         return {float(value): _tick_text(value) for value in sorted(values)}
+
+    def _round_values(self, step: float) -> Floats:
+        """Return candidates for the tails' ticks, the roundest first."""
+        values = self.inverse(np.linspace(self.limits[0], self.limits[1], 60))
+        beyond = np.maximum(np.maximum(self.low - values, values - self.high), step)
+        units = 10 ** np.floor(np.log10(beyond)) * np.array([[10], [5], [1]])
+        return (np.round(values / units) * units).ravel()
 
 
 @dataclass(frozen=True)
@@ -109,7 +120,9 @@ class Marks:
     @property
     def look(self) -> tuple[float, float]:
         """The points' diameter and opacity: the more there are, the finer."""
-        return (6.0, 0.8) if len(self.x) < 300 else (4.0, 0.5) if len(self.x) < 3000 else (2.6, 0.3)
+        return (
+            (7.0, 0.8) if len(self.x) < _MANY else (4.0, 0.5) if len(self.x) < 3000 else (2.6, 0.3)
+        )
 
 
 @dataclass(frozen=True)
@@ -131,7 +144,16 @@ class Chart:
             x, y = np.clip(marks.x[known], *self.x.ends), np.clip(marks.y[known], *self.y.ends)
             if known.any():
                 drawn.append(Marks(marks.label, x, y, marks.colour, marks.bars))
-        return drawn
+        return drawn + [heaps for heaps in map(self._heaps, drawn) if len(heaps.x)]
+
+    def _heaps(self, marks: Marks) -> Marks:
+        """Find the crowded spots that have little around them."""
+        spots = 60 * (self.x.forward(marks.x) + 1j * self.y.forward(marks.y))
+        _, first, counts = np.unique(spots.round(), return_index=True, return_counts=True)
+        crowded = (counts > _HEAP * len(spots)) & (len(spots) >= _MANY)
+        pairs = zip(first[crowded], counts[crowded], strict=True)
+        chosen = [at for at, count in pairs if (np.abs(spots - spots[at]) < 4).sum() < 3 * count]
+        return Marks("", marks.x[chosen], marks.y[chosen], marks.colour)
 
 
 def shortened(name: Any, limit: int = _MAX_LABEL) -> str:
@@ -144,6 +166,16 @@ def shortened(name: Any, limit: int = _MAX_LABEL) -> str:
 def _drawable(values: Any) -> Floats:
     values = np.asarray(values, dtype=np.float64).ravel()
     return values[np.isfinite(values)].clip(-_FARTHEST, _FARTHEST)
+
+
+def _bend(tail: float, span: float) -> float:
+    """Return the bend that fits a tail of this length into its room."""
+    if not tail:
+        return _EVEN
+    bend, reach = 1.0, min(float(tail) / float(span), 1e250)
+    for _ in range(5):
+        bend = _TAIL_ROOM / np.log1p(reach / bend)
+    return bend
 
 
 def _round_up(size: float) -> float:

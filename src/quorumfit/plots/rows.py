@@ -34,6 +34,7 @@ class Run:
     first_row: int  # files count from 1, and data in memory from 0
     block: Block
     original: pa.Table | None = None
+    rejected: Any = False  # for a classifier, whether each row is from a shard that it rejected
 
 
 def kind_of(model: Any) -> str:
@@ -52,11 +53,22 @@ def on_blocks(model: Any) -> Any:
     return twin
 
 
-def outlier_scores(twin: Any, block: Block) -> Any:
-    """Return one score a row, NaN if it is incomplete. A row with several tags gets its worst."""
+def outlier_scores(twin: Any, run: Run) -> Any:
+    """Return one score a row, as the fit judged it; NaN if the row is incomplete."""
+    block = run.block
     scores = twin.outlier_scores(*[block] * (2 if twin.schema_.targets else 1))
-    scores = scores.max(axis=1) if scores.ndim == 2 else scores
+    if np.any(run.rejected):
+        scores = np.where(run.rejected, _chances_of_other_labels(twin, block), scores)
     return scores if block.weights is None else np.where(np.isfinite(block.weights), scores, np.nan)
+
+
+def _chances_of_other_labels(twin: Any, block: Block) -> Any:
+    """Doubt labels by the features alone, as a classifier does in a shard that it rejected."""
+    chances, labels = twin.predict_proba(block), block.targets
+    if labels.shape[1] > 1:
+        return np.abs(labels - chances).max(axis=1)
+    given = np.take_along_axis(chances, np.nan_to_num(labels).astype(np.intp), axis=1)
+    return np.where(np.isnan(labels), np.nan, 1 - given)[:, 0]
 
 
 def roles(schema: Schema, X: Any, y: Any, weights: Any) -> tuple[Any, Any, Any]:
@@ -71,7 +83,7 @@ def roles(schema: Schema, X: Any, y: Any, weights: Any) -> tuple[Any, Any, Any]:
         return as_files(X), (y or [str(name) for name in names]) if names else None, weights
     table = as_table(X)
     if isinstance(table, pd.DataFrame):
-        if y is None and names and set(names) <= set(table.columns):
+        if y is None and schema.named and names and set(names) <= set(table.columns):
             y = table[names if len(names) > 1 else names[0]]
         y, weights = (table[role] if isinstance(role, str) else role for role in (y, weights))
     if names and y is None:
@@ -80,13 +92,18 @@ def roles(schema: Schema, X: Any, y: Any, weights: Any) -> tuple[Any, Any, Any]:
 
 
 def runs(
-    model: Any, X: Any, y: Any = None, weights: Any = None, original: bool = False
+    model: Any,
+    X: Any,
+    y: Any = None,
+    weights: Any = None,
+    shards: Any = None,
+    original: bool = False,
 ) -> Iterator[Run]:
     """Yield the rows in order, a bounded number at a time, but not files that the fit lost."""
     X, y, weights = roles(model.schema_, X, y, weights)
     if isinstance(X, Files):
-        return _file_runs(model, X, y, weights, original)
-    return _memory_runs(model.schema_, X, y, weights)
+        return _file_runs(model, X, y, weights, shards or X.shard_by, original)
+    return _memory_runs(model, X, y, weights, X[shards] if isinstance(shards, str) else shards)
 
 
 def lost_shards(model: Any) -> set[str]:
@@ -95,35 +112,60 @@ def lost_shards(model: Any) -> set[str]:
     return set(map(str, shards.index[shards.status.isin(["failed", "late"])]))
 
 
-def _memory_runs(schema: Schema, table: Any, y: Any, weights: Any) -> Iterator[Run]:
-    weights = check_weights(weights, len(table))
-    if y is not None:
-        y = y.to_pandas() if hasattr(y, "to_pandas") else y
-        y = y if hasattr(y, "iloc") else np.asarray(y)
-        if len(y) != len(table):
-            raise ValueError(f"y has {len(y)} rows, but X has {len(table)}. Give one target a row.")
-    size = max(_PIECE_CELLS // (len(schema.features) + 6), 1)
+def _rejected_shards(model: Any) -> pd.Index:
+    """Only a classifier judges a row by its shard."""
+    shards = model.shards_
+    return shards.index[(shards.status == "rejected") & (kind_of(model) == "logistic")]
+
+
+def _memory_runs(model: Any, table: Any, y: Any, weights: Any, shards: Any) -> Iterator[Run]:
+    schema, weights = model.schema_, check_weights(weights, len(table))
+    y, shards = _sliceable(y, "y", len(table)), _sliceable(shards, "shards", len(table))
+    size, rejected = max(_PIECE_CELLS // (len(schema.features) + 6), 1), _rejected_shards(model)
     for start in range(0, len(table), size):
         some = slice(start, start + size)
-        parts = (a if a is None else getattr(a, "iloc", a)[some] for a in (table, y, weights))
-        yield Run("", start, encode(schema, *parts))
+        *parts, labels = (
+            cells if cells is None else getattr(cells, "iloc", cells)[some]
+            for cells in (table, y, weights, shards)
+        )
+        flags = labels is not None and pd.Index(labels).isin(rejected)
+        yield Run("", start, encode(schema, *parts), rejected=flags)
 
 
-def _file_runs(model: Any, files: Files, y: Any, weight: Any, original: bool) -> Iterator[Run]:
-    schema, lost = model.schema_, lost_shards(model)
-    if weight is not None:  # It is read as one more feature, and then taken off.
-        schema = replace(schema, features=(*schema.features, Column(weight)))
+def _sliceable(cells: Any, name: str, n_rows: int) -> Any:
+    if cells is None:
+        return None
+    cells = cells.to_pandas() if hasattr(cells, "to_pandas") else cells
+    if len(cells) != n_rows:
+        raise ValueError(f"{name} has {len(cells):,} rows, but X has {n_rows:,}. Give one a row.")
+    return cells if hasattr(cells, "iloc") else np.asarray(cells)
+
+
+def _file_runs(
+    model: Any, files: Files, y: Any, weight: Any, group: Any, original: bool
+) -> Iterator[Run]:
+    lost, rejected, labels = lost_shards(model), _rejected_shards(model), model.shards_.index
+    group = group if len(rejected) else None
+    # The weights and the shards are read as further features, and then taken off.
+    extras = [Column(weight)] * bool(weight) + [Column(group, "category", (*labels,))] * bool(group)
+    schema = replace(model.schema_, features=(*model.schema_.features, *extras))
     for path, label in zip(files.paths, files.labels, strict=True):
         if label in lost:
             continue
         try:
             for rows in files.read_rows(schema, y, original=original, paths=[path]):
-                block = rows.block
-                if weight is not None:
-                    numbers, weights = block.numbers[:, :-1], block.numbers[:, -1].astype(float)
-                    block = replace(block, numbers=numbers, weights=weights)
+                block, flags = rows.block, label in rejected
+                if weight:
+                    block = replace(
+                        block,
+                        numbers=block.numbers[:, :-1],
+                        weights=block.numbers[:, -1].astype(np.float64),
+                    )
+                if group:
+                    flags = labels.isin(rejected)[block.codes[:, -1]]
+                    block = replace(block, codes=block.codes[:, :-1])
                 if len(block.rows):
-                    yield Run(label, rows.first_row, block, rows.original)
+                    yield Run(label, rows.first_row, block, rows.original, flags)
         except ReadError as error:
             if not any(name.startswith(f"{label}#") for name in lost):
                 raise

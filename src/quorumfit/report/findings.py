@@ -75,7 +75,7 @@ def _outliers(model: Any, rows: Digest) -> Finding:
 def _rule(model: Any, rows: Digest) -> str:
     kind = kind_of(model)
     if kind == "logistic":
-        return "The fit finds their labels very unlikely, so these are probably wrong."
+        return "By the fit, each has a label that is more likely wrong than right."
     if kind == "pca":
         return "Each lies too far along the components or too far off them, and was set aside."
     if kind == "covariance":
@@ -106,7 +106,7 @@ def _extremes(model: Any, rows: Digest) -> str:
         )
     blamed = Counter(excess.argmax(axis=1)[excess.max(axis=1) > _EXTREME].tolist())
     shares = [
-        f"{_name(columns[at].name)} ({_percent(count / len(odd))})"
+        f"{_name(columns[at].name)} ({count / len(odd):.0%})"
         for at, count in blamed.most_common(3)
         if count >= 0.01 * len(odd)
     ]
@@ -114,7 +114,7 @@ def _extremes(model: Any, rows: Digest) -> str:
         return "Hardly any has a value that is extreme by itself."
     about = "about " if len(odd) < rows.n_outliers else ""
     return (
-        f"In {about}{_percent(blamed.total() / len(odd))} of them a value lies far outside the "
+        f"In {about}{blamed.total() / len(odd):.0%} of them a value lies far outside the "
         f"inliers' range, most often in {_list(shares, 100)}."
     )
 
@@ -140,7 +140,8 @@ def _shards(model: Any) -> list[Finding]:
             verb = verbs[len(reasons) > 1]
             headline = f"{len(reasons):,} of {len(shards):,} shards {verb}: {_list(reasons.index)}."
             why = [
-                f"{_name(label)}: {shortened(reason, 300).rstrip('.')}."
+                f"{_name(label) if len(reasons) > 1 else 'The reason'}: "
+                f"{shortened(reason, 300).rstrip('.')}."
                 for label, reason in reasons.head(3).items()
             ]
             found.append(Finding(headline, " ".join(why), True))
@@ -172,4 +173,6 @@ def _count(count: int, noun: str) -> str:
 
 
 def _percent(share: Any) -> str:
-    return "under 0.1%" if 0 < share < 0.001 else f"{share:.1%}".replace(".0%", "%")
+    if 0 < min(share, 1 - share) < 0.001:
+        return "under 0.1%" if share < 0.5 else "over 99.9%"
+    return f"{share:.1%}".replace(".0%", "%")

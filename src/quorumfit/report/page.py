@@ -37,6 +37,7 @@ def write_report(
     X: Any,
     y: Any = None,
     sample_weight: Any = None,
+    shards: Any = None,
     *,
     summary: Summary | None = None,
 ) -> None:
@@ -48,7 +49,7 @@ def write_report(
     ----------
     model : a fitted estimator
     path : str or Path
-    X, y, sample_weight
+    X, y, sample_weight, shards
         What the model was fitted on: arrays, a DataFrame or files. A DataFrame or file that holds
         the target under its name needs no y.
     summary : Summary, optional
@@ -57,7 +58,7 @@ def write_report(
     kind_of(model)
     data = roles(model.schema_, X, y, sample_weight)
     check_outputs([path], data[0].paths if isinstance(data[0], Files) else ())
-    rows = digest(model, runs(model, *data))
+    rows = digest(model, runs(model, *data, shards))
     try:
         plain = fit_plain(model, *data)
     except (QuorumError, ValueError) as error:  # Wild values can defeat it, which is a finding.

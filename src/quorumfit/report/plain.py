@@ -46,9 +46,9 @@ def compare(model: Any, plain: Any, inliers: Block) -> tuple[bool, str]:
         return _COMPARISONS[kind_of(model)](model, plain, inliers)
 
 
-def number(value: float) -> str:
+def number(value: float, digits: int = 3) -> str:
     """Write a number for a sentence."""
-    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value + 0.0:.3g}"
+    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value + 0.0:.{digits}g}"
 
 
 def _regression(model: Any, plain: Any, inliers: Block) -> tuple[bool, str]:
@@ -106,8 +106,8 @@ def _largest_change(model: Any, plain: Any) -> str:
     moves[[INTERCEPT in str(name) for name in ours.index]] = -1
     at = int(moves.argmax())
     return (
-        f"It puts the coefficient of {shortened(ours.index[at], 60)} at {number(theirs[at])} "
-        f"instead of {number(ours.estimate.iloc[at])}."
+        f"It puts the coefficient of {shortened(ours.index[at], 60)} at {number(theirs[at], 4)} "
+        f"instead of {number(ours.estimate.iloc[at], 4)}."
     )
 
 

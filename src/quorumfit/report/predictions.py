@@ -5,6 +5,7 @@ from itertools import chain
 from typing import Any, BinaryIO
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from quorumfit.contracts import Block
@@ -93,6 +94,29 @@ def _limits(twin: Any, block: Block, level: float) -> _Columns:
     return [("lower", _floats(lower)), ("upper", _floats(upper))]
 
 
+def _logistic(twin: Any, block: Block) -> _Columns:
+    targets, chances = twin.schema_.targets, twin.predict_proba(block).T
+    answers = twin.predict(block).reshape(len(block.rows), -1).T
+    classes = [_classes(t.levels, answer) for t, answer in zip(targets, answers, strict=True)]
+    if len(targets) == 1:
+        names, outcomes = ["prediction"], targets[0].levels
+    else:
+        outcomes = [target.name for target in targets]
+        names = [f"prediction_{tag}" for tag in outcomes]
+    return [
+        *zip(names, classes, strict=True),
+        *((f"probability_{o}", _floats(p)) for o, p in zip(outcomes, chances, strict=True)),
+    ]
+
+
+def _classes(levels: Sequence[Any], answers: Any) -> pa.Array:
+    """Return labels with one type for all pieces, whether or not some rows have none."""
+    known = pd.Index(levels, tupleize_cols=False)
+    codes = known.get_indexer(answers)
+    spelt = pa.array(levels if known.dtype.kind in "biuf" else map(str, levels))
+    return spelt.take(pa.array(codes, mask=codes < 0))
+
+
 def _pca(twin: Any, block: Block) -> _Columns:
     scores = np.asarray(twin.transform(block)).T
     complete = np.isfinite(block.numbers).all(axis=1)
@@ -111,4 +135,9 @@ def _covariance(twin: Any, block: Block) -> _Columns:
     return [("distance", _floats(distances)), ("outlier", flags)]
 
 
-_ANSWERS = {"regression": _regression, "pca": _pca, "covariance": _covariance}
+_ANSWERS = {
+    "regression": _regression,
+    "logistic": _logistic,
+    "pca": _pca,
+    "covariance": _covariance,
+}

@@ -12,7 +12,7 @@ from quorumfit.plots.figures import Axis, Chart, Marks
 _WIDTH, _HEIGHT = 480, 320
 _TOP, _RIGHT, _BOTTOM = 8, 18, 42
 _LETTER = 6.6  # The width of an average letter, in pixels.
-_SHADES = 4
+_DARKEST = 16  # So many points on one pixel make it solid.
 
 
 class _Scale:
@@ -80,7 +80,7 @@ def _points(marks: Marks, x: _Scale, y: _Scale) -> Iterator[str]:
     size, opacity = marks.look
     pixels = np.rint(x(marks.x)).astype(int) * _HEIGHT + np.rint(y(marks.y)).astype(int)
     pixels, counts = np.unique(pixels, return_counts=True)
-    shades = np.minimum(counts, _SHADES)
+    shades = 2 ** np.log2(np.minimum(counts, _DARKEST)).astype(int)
     for shade in np.unique(shades):
         path = "".join(
             f"M{at // _HEIGHT} {at % _HEIGHT}h0" for at in pixels[shades == shade].tolist()

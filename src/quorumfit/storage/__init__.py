@@ -108,6 +108,8 @@ def _restore(header: dict[str, Any], reader: Reader) -> Any:
     check_shapes(record.kind, record.schema, fit, len(record.labels))
     if len(record.labels) != len(record.shards) or record.counts["n_rows"] < 1:
         raise ValueError("its counts of shards and rows do not add up")
+    if not {shard.status for shard in record.shards} <= {"ok", "rejected", "failed", "late"}:
+        raise ValueError("a shard has an unknown status")
 
     model = estimator(**record.parameters, engine=None)
     model._check_parameters()

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from quorumfit.data.schema import Schema
+from quorumfit.models.linear.shells import GUARDED
 
 # One letter an axis. The schema fixes p (numeric columns), t (terms) and y (targets).
 # Any other letter need only mean one length throughout a file.
@@ -33,6 +34,11 @@ SHAPES: dict[str, dict[str, Any]] = {
     "regression": {"linear": _LINEAR, "center": "p", "information": "tt", "shard_thetas": "st"},
     "pca": _CLOUD,
     "covariance": _CLOUD,
+    "logistic": {
+        "logits": _LINEAR,
+        "frame": _FRAME,
+        "estimate": {"parameters": "e", "shares": "c", "class_weights": "c", "trust": "h"},
+    },
 }
 
 
@@ -44,6 +50,9 @@ def check_shapes(kind: str, schema: Schema, fit: Any, n_shards: int) -> None:
     sizes = {"p": n_numbers, "t": n_terms, "y": len(schema.targets), "2": 2, "3": 3}
     if kind == "covariance":
         sizes["a"] = n_numbers
+    if kind == "logistic":
+        n_classes = _count_classes(schema, fit)
+        sizes |= {"c": n_classes, "e": (n_classes - 1) * n_terms + n_classes, "h": len(GUARDED)}
     for name, array, axes in _arrays(fit, SHAPES[kind]):
         pairs = zip(axes, array.shape, strict=False)
         if array.ndim != len(axes) or any(sizes.setdefault(axis, n) != n for axis, n in pairs):
@@ -53,6 +62,21 @@ def check_shapes(kind: str, schema: Schema, fit: Any, n_shards: int) -> None:
         raise ValueError("it has estimates from shards that it does not list")
     if "a" in sizes and not (1 <= fit.space.n_components <= sizes["a"] <= n_numbers and sizes["i"]):
         raise ValueError("its number of components does not suit its axes")
+
+
+def _count_classes(schema: Schema, fit: Any) -> int:
+    n_targets, estimate = len(schema.targets), fit.estimate
+    counts = {len(target.levels) for target in schema.targets}
+    n_classes = max(counts)
+    lengths = set(map(len, (estimate.parameters, estimate.shares, estimate.class_weights)))
+    is_one_choice = n_targets == 1 and n_classes > 2
+    if not (is_one_choice or counts == {2}) or lengths != {n_targets}:
+        raise ValueError("its classes do not suit its targets")
+    if len(fit.logits) != (n_classes if is_one_choice else n_targets):
+        raise ValueError("its coefficients do not suit its classes")
+    if fit.frame.target_center.any() or (fit.frame.target_scale != 1).any():
+        raise ValueError("it rescales its labels")
+    return n_classes
 
 
 def _check_schema(kind: str, schema: Schema) -> None:
@@ -66,6 +90,8 @@ def _check_schema(kind: str, schema: Schema) -> None:
         raise ValueError(f"its columns do not suit a {kind} model")
     if len({column.name for column in schema.features}) < len(schema.features):
         raise ValueError("a column is listed twice")
+    if any((column.kind == "category") != bool(column.levels) for column in columns):
+        raise ValueError("a column's levels do not suit its kind")
     if any(len(set(column.levels)) < len(column.levels) for column in columns):
         raise ValueError("a level is listed twice")
 

@@ -1,0 +1,58 @@
+"""Makes the model files that every later release must still load, and their expected answers.
+
+Run `python tests/saved_models/make.py` only while the current version of the format is unreleased.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import quorumfit as qf
+from quorumfit.storage.container import VERSION
+
+METHODS = {
+    "regression": ["predict", "predict_interval", "outlier_scores"],
+    "logistic": ["predict_proba", "outlier_scores"],
+    "pca": ["transform", "outlier_scores"],
+    "covariance": ["mahalanobis", "outlier_scores"],
+}
+
+
+def make_table(n_rows=600):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.standard_normal((n_rows, 3)) * [1, 2, 3], columns=["u", "v", "w"])
+    table["site"] = rng.choice(["north", "south", "west"], n_rows)
+    table["y"] = 1 + 2 * table.u - table.v + (table.site == "west") + rng.standard_normal(n_rows)
+    table["grade"] = np.array(["low", "mid", "high"])[np.digitize(table.y, [0, 3])]
+    table.loc[::10, ["y", "w"]] += 50
+    return table.round(3)
+
+
+def fit_all(table):
+    features, numbers = table[["u", "site", "v"]], table[["u", "v", "w"]]
+    return {
+        "regression": qf.RobustRegression(n_shards=3).fit(features, table.y),
+        "logistic": qf.RobustLogisticRegression(n_shards=3).fit(features, table.grade),
+        "pca": qf.RobustPCA(2, n_shards=3).fit(numbers),
+        "covariance": qf.RobustCovariance(n_shards=3).fit(numbers),
+    }
+
+
+def answers(kind, model, rows):
+    targets = [rows[target.name] for target in model.schema_.targets]
+    return {
+        name: getattr(model, name)(rows, *targets * (name == "outlier_scores")).tolist()
+        for name in METHODS[kind]
+    }
+
+
+if __name__ == "__main__":
+    folder, table = Path(__file__).with_name(f"v{VERSION}"), make_table()
+    folder.mkdir(exist_ok=True)
+    expected = {"rows": table.head(4).to_dict("list")}
+    for kind, model in fit_all(table).items():
+        qf.save(model, folder / f"{kind}.qf")
+        expected[kind] = answers(kind, model, table.head(4))
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
