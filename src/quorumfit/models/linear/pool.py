@@ -6,6 +6,7 @@ import numpy as np
 
 from quorumfit.contracts import Flags, Floats
 from quorumfit.models.consensus import Jury
+from quorumfit.models.linear.bloc import find_bloc, widest_direction
 from quorumfit.models.linear.terms import Factor, Terms, stretch, weighted_sum
 
 #: A shard that is set aside keeps this much weight, which decides only what no other shard sees.
@@ -28,7 +29,9 @@ class Pool:
             return np.ones(len(kept))
         traces = np.einsum("kii->k", self.grams)
         loudest = max(traces[kept].max(), 1e-300)
-        return np.where(kept, 1.0, _WHISPER * loudest / np.maximum(traces, loudest))
+        # Neither far-out rows nor a far-out wish may make a whisper heard.
+        volume = np.maximum(traces / loudest, 1) * np.maximum(np.abs(self.wishes).max(axis=1), 1)
+        return np.where(kept, 1.0, _WHISPER / volume)
 
     def gram(self, kept: Flags) -> Floats:
         return weighted_sum(self.weights(kept), self.grams)
@@ -41,25 +44,43 @@ class Pool:
         factor = self.terms.factor(gram, self.penalty)
         return factor.solve(gradient - self.penalty * self.terms.ridge * self.theta), factor, gram
 
-    def judge(self, jury: Jury, variances: Floats) -> tuple[Flags, Floats]:
+    def judge(self, jury: Jury, variances: Floats, seeks_bloc: bool) -> tuple[Flags, Floats]:
         """Return the shards that agree, and each one's offset from them in noise scales."""
         # The ridge shrinks every shard's fit alike, which is no disagreement between them.
         free = Pool(self.terms, self.theta, self.grams, self.wishes, 0.0)
         latest = {}
 
         def measure(kept: Flags | None) -> Floats:
-            offsets = self.wishes - (0 if kept is None else free.step(kept)[0])
+            latest["offsets"] = offsets = self.wishes - (0 if kept is None else free.step(kept)[0])
             latest["pulls"] = pulls = stretch(self.grams, offsets)
-            latest["statistics"] = np.einsum("ki,ki->k", offsets, pulls) / variances
-            return latest["statistics"]
+            return np.einsum("ki,ki->k", offsets, pulls) / variances
 
         def appeal(kept: Flags, accused: Flags) -> Floats:
             # Chow's test: the loss that remains when the kept shards give way as far as they can.
-            gram, relief = self.gram(kept), []
+            gram, losses = self.gram(kept), []
             for shard in np.flatnonzero(accused):
-                pull = latest["pulls"][shard]
-                relief.append(pull @ self.terms.factor(gram + self.grams[shard]).solve(pull))
-            return latest["statistics"][accused] - np.array(relief) / variances[accused]
+                joint = self.terms.factor(gram + self.grams[shard])
+                losses.append(latest["pulls"][shard] @ joint.solve(gram @ latest["offsets"][shard]))
+            return np.array(losses) / variances[accused]
 
         kept = jury.agreeing(measure, appeal)
-        return kept, jury.offsets(latest["statistics"])
+        if seeks_bloc:
+            kept &= ~free._bloc(kept & (jury.size > 0), jury.say, variances)
+        return kept, jury.offsets(measure(kept))
+
+    def _bloc(self, kept: Flags, say: Floats, variances: Floats) -> Flags:
+        bloc = np.zeros(len(kept), dtype=bool)
+        if not kept.any():
+            return bloc
+        step, factor, gram = self.step(kept)
+        pulls = stretch(self.grams, self.wishes - step)[kept]
+        whitener = factor.whitener()
+        units = np.sqrt(variances[kept] * self.grams[kept, 0, 0] / gram[0, 0])
+        direction = widest_direction(pulls @ whitener / units[:, None])
+        if direction is not None:
+            along = whitener @ direction
+            stiffness = np.maximum((self.grams @ along)[kept] @ along, 1e-12)
+            bloc[kept] = find_bloc(
+                pulls @ along / stiffness, variances[kept] / stiffness, say[kept]
+            )
+        return bloc

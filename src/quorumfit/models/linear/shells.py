@@ -39,7 +39,7 @@ def agreed_limit(quantiles: list[Floats], say: Floats, n_numbers: int) -> float:
 
 
 def shell_of(leverage: Floats, limit: float) -> Ints:
-    return np.searchsorted(SHELL_EDGES * limit, leverage)
+    return (leverage > limit * SHELL_EDGES[:, None]).sum(axis=0, dtype=np.int8).astype(np.intp)
 
 
 def _limit(median_leverage: float, n_numbers: int) -> float:

@@ -5,7 +5,7 @@ from itertools import accumulate, chain, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.linalg import solve_triangular
+from scipy.linalg.lapack import dtrtri
 
 from quorumfit.contracts import Flags, Floats, Layout
 from quorumfit.models.frame import Chunk, Frame
@@ -70,8 +70,10 @@ class Terms:
 
     def add_transposed_many(self, chunk: Chunk, values: Floats, out: Floats) -> None:
         """Like `add_transposed`, for each row of `values` and of `out`."""
-        for one, sums in zip(values, out, strict=True):
-            self.add_transposed(chunk, one, sums)
+        width = chunk.z.shape[1]
+        out[:, :width] += values @ chunk.z
+        for span, codes in zip(self.levels, chunk.codes.T, strict=True):
+            out[:, span] += [np.bincount(codes, one, span.stop - span.start) for one in values]
 
     def add_gram(self, chunk: Chunk, weights: Floats, gram: Floats) -> None:
         """Add the rows of positive weight to gram's lower triangle; `mirror` completes it."""
@@ -140,13 +142,17 @@ class Factor:
         cholesky.solve(self.root, self.order, right.copy(), answer)
         return answer
 
-    def inverse(self) -> Floats:
-        kept = self._kept
-        inverse = np.zeros((self.n_terms, self.n_terms))
+    def whitener(self) -> Floats:
+        """Return the W, of shape (n_terms, rank), for which W Wᵀ is the inverse."""
+        kept, whitener = self._kept, np.zeros((self.n_terms, self.rank))
         if self.rank:
-            half = solve_triangular(self.root[kept][:, kept], np.eye(self.rank), check_finite=False)
-            inverse[np.ix_(self.order[kept], self.order[kept])] = half @ half.T
-        return inverse
+            root = self.root if self.rank == len(kept) else self.root[kept][:, kept]
+            whitener[self.order[kept]] = dtrtri(root.T, lower=True)[0].T
+        return whitener
+
+    def inverse(self) -> Floats:
+        whitener = self.whitener()
+        return whitener @ whitener.T
 
     def blind_directions(self, gram: Floats) -> Floats:
         """Return, for each alias, the change of theta that the Gram matrix's rows cannot see."""

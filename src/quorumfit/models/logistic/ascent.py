@@ -1,10 +1,13 @@
 """Fisher scoring for one head, in which label noise is fitted only once the data show it."""
 
+from functools import partial
+
 import numpy as np
 
 from quorumfit.contracts import Floats
 from quorumfit.models.linear.terms import Factor
 from quorumfit.models.logistic.head import Head
+from quorumfit.models.logistic.problem import Problem
 
 #: The chi-square with which noise enters the model, and that below which it leaves. Where the
 #: signal is weak, noise and steepness cannot be told apart, and a plain fit is the right one.
@@ -14,12 +17,16 @@ _MOST_NOISE = 0.9
 
 
 class Ascent:
-    """Takes one head's steps. `least` is the noise that bounds any one row's loss."""
+    """Takes one head's steps."""
 
-    def __init__(self, head: Head, start: Floats, max_outliers: float, least: Floats) -> None:
-        self._head, self._max_outliers, self._least = head, max_outliers, least
+    def __init__(self, problem: Problem, head: Head, start: Floats) -> None:
+        self._head, self._max_outliers = head, problem.max_outliers
+        # This much noise bounds any one row's loss, and is too little to bend a clean fit.
+        least = 0.01 / max(problem.total_weight, problem.sampler.size)
+        self._least = np.full(head.n_classes, least * (problem.max_outliers > 0))
         self._is_noisy = bool(head.noise(start).any())
-        self._n_switches = 0 if max_outliers else _MAX_SWITCHES
+        self._n_switches = 0 if problem.can_fit_noise(head) else _MAX_SWITCHES
+        self.may_lose = False  # whether the latest step gave up noise, and so some likelihood
         self.factor: Factor | None = None  # of the latest step
 
     def floored(self, parameters: Floats) -> Floats:
@@ -32,30 +39,26 @@ class Ascent:
         self, parameters: Floats, score: Floats, information: Floats, shares: Floats, unit: float
     ) -> Floats:
         """Return the next step. `unit` is the weight of one row."""
-        score = score - self._head.whole.ridge * parameters
-        noise = self._head.noise(parameters)
-        plain, plain_factor = self._bounded(noise, score, information, self._least)
-        if not self._is_noisy and self._n_switches >= _MAX_SWITCHES:
-            self.factor = plain_factor
-            return plain
+        ridge, noise = self._head.whole.ridge, self._head.noise(parameters)
+        solve = partial(self._bounded, noise, score - ridge * parameters, information)
         # No more than max_outliers of the labels of a class may be wrong, however rare it is.
         most = np.minimum(self._max_outliers * shares / (1 - shares + 1e-12), _MOST_NOISE * shares)
-        noisy, noisy_factor = self._bounded(
-            noise, score, information, np.maximum(most, self._least)
-        )
-        gap = noisy - plain
-        penalised = gap @ information @ gap + self._head.whole.ridge @ gap**2
-        is_shown = penalised / unit > (_LEAVES if self._is_noisy else _ENTERS)
-        if is_shown != self._is_noisy and self._n_switches < _MAX_SWITCHES:
-            self._is_noisy, self._n_switches = is_shown, self._n_switches + 1
-        step, self.factor = (noisy, noisy_factor) if self._is_noisy else (plain, plain_factor)
+        if self._n_switches < _MAX_SWITCHES:
+            gap = solve(most)[0] - solve(self._least)[0]
+            chi_square = (gap @ information @ gap + ridge @ gap**2) / unit
+            if self._is_noisy != (chi_square > (_LEAVES if self._is_noisy else _ENTERS)):
+                self._is_noisy, self._n_switches = not self._is_noisy, self._n_switches + 1
+        # Near zero noise, a few very unlikely labels ask for far too much of it.
+        most = np.minimum(most, 2 * noise + 0.05 * shares) * self._is_noisy
+        self.may_lose = bool((noise > np.maximum(most, self._least)).any())
+        step, self.factor = solve(most)
         return step
 
     def _bounded(
         self, noise: Floats, score: Floats, information: Floats, most: Floats
     ) -> tuple[Floats, Factor]:
         """Solve for the step, pinning each class's noise that would leave its bounds."""
-        head, loose = self._head, most > self._least
+        head, loose, most = self._head, most > self._least, np.maximum(most, self._least)
         target = self._least.copy()
         while True:
             pinned = np.zeros(head.size)

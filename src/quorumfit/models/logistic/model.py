@@ -20,8 +20,8 @@ from quorumfit.models.logistic.vote import Ballot, Proposals, Vote
 from quorumfit.models.sampling import Sampler, credited, sample_size
 from quorumfit.models.survey import Sketch, Survey
 
-#: The default ridge is a prior under which all features together move the log odds by about 3.5.
-_PRIOR_VARIANCE = 12.0
+#: The default ridge is a prior under which all features together move the log odds by about 3.
+_PRIOR_VARIANCE = 9.0
 
 
 @dataclass(frozen=True)

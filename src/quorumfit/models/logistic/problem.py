@@ -11,6 +11,7 @@ from quorumfit.models.sampling import Sampler
 
 #: It keeps the coefficients of separable classes finite when alpha is 0.
 _LEAST_RIDGE = 1e-5
+_ROWS_FOR_NOISE = 20
 #: One array for each head.
 PerHead = tuple[Floats, ...]
 
@@ -25,6 +26,11 @@ class Problem:
     max_outliers: float
     total_weight: float  # of all shards' rows, roughly
     prior: float  # the ridge on a feature of unit variance, where the user gave none
+
+    def can_fit_noise(self, head: Head) -> bool:
+        """With few rows a coefficient, fitted noise only excuses the rows that do not overfit."""
+        n_rows = self.total_weight / min(self.sampler.layout.max_weight, 1)
+        return self.max_outliers > 0 and n_rows >= _ROWS_FOR_NOISE * head.size
 
     def with_prior(self, gram: Floats) -> "Problem":
         """Set the ridge, given any multiple of the Gram matrix of the rows within the guard."""

@@ -1,6 +1,8 @@
 """The coordinator's side of refinement: scoring steps on the sums of the shards that agree."""
 
 from dataclasses import replace
+from functools import partial
+from operator import is_not
 
 import numpy as np
 
@@ -15,6 +17,9 @@ from quorumfit.models.sampling import capped
 _VERDICT_ROUND = 5
 #: The vote may side with a clean minority of the shards, but not with one smaller than this.
 _LEAST_SAY = 0.3
+_MAX_RETREATS = 6
+#: The log-likelihood that a step may lose when it drops noise that was not shown.
+_GIVEN_UP_WITH_NOISE = 10.0
 
 
 class Refinement:
@@ -25,17 +30,14 @@ class Refinement:
     ) -> None:
         self._problem, self._class_weights, self._n_shards = problem, class_weights, n_shards
         self._is_robust = problem.max_outliers > 0
-        # A label that is rarer than one in all the rows costs no more than that.
-        least = self._is_robust * 0.01 / max(problem.total_weight, problem.sampler.size)
-        self.ascents = [
-            Ascent(head, own, problem.max_outliers, np.full(head.n_classes, least))
-            for head, own in zip(problem.heads, start.parameters, strict=True)
-        ]
+        self.ascents = list(map(partial(Ascent, problem), problem.heads, start.parameters))
         pairs = zip(self.ascents, start.parameters, strict=True)
         parameters = tuple(ascent.floored(own) for ascent, own in pairs)
         self.estimate = self._weighted(replace(start, parameters=parameters), start.shares)
         self.reasons: dict[int, str] = {}
-        self._n_steps, self._last_move = 0, 0.0
+        self._n_steps = self._n_retreats = 0
+        self._last_move = 0.0
+        self._unit = min(problem.sampler.layout.max_weight, 1.0)  # the weight of one row
         self._before: tuple[Estimate, dict[int, Summary]] | None = None
 
     @property
@@ -45,14 +47,11 @@ class Refinement:
     def advance(self, answers: Answers[Summary]) -> bool:
         """Take a step, or take half of the last one back. Return whether to go on."""
         old, heard = self.estimate, dict(zip(answers.shards, answers.values, strict=True))
-        if self._overshot(heard):
-            assert self._before is not None
-            pairs = zip(self._before[0].parameters, old.parameters, strict=True)
-            self.estimate = replace(old, parameters=tuple((a + b) / 2 for a, b in pairs))
+        if self._retreated(heard):
             return True
         self._n_steps += 1
         weights = np.array([summary.shell_weights.sum() for summary in answers.values])
-        unit = min(weights.sum() / max(sum(s.n_rows for s in answers.values), 1), 1.0)
+        unit = self._unit = min(weights.sum() / max(sum(s.n_rows for s in answers.values), 1), 1.0)
         rejected = set(self.reasons)
         if self._is_robust and self._n_shards > 1:
             self._judge(answers, weights if answers.verified else capped(weights), unit)
@@ -104,32 +103,30 @@ class Refinement:
             if shard not in heard and shard not in self.reasons and self._last_move < 3
         ]
 
-    def _overshot(self, heard: dict[int, Summary]) -> bool:
-        """Say whether a long step lost likelihood on most of the rows that chose it."""
-        if self._before is None or 0 < self._last_move < 0.3:
+    def _retreated(self, heard: dict[int, Summary]) -> bool:
+        """Take back half of the last step of each head that lost likelihood by it, if any did."""
+        if self._before is None or 0 < self._last_move < 0.03 or self._n_retreats >= _MAX_RETREATS:
+            self._n_retreats = 0
             return False
         (then, summaries), now = self._before, self.estimate
-        pairs = zip(then.class_weights, now.class_weights, strict=True)
-        if not all(np.allclose(a, b, rtol=1e-6) for a, b in pairs):
-            return False
         common = [shard for shard in summaries if shard in heard and shard not in self.reasons]
-        if not common or (now.trust < then.trust).any():
-            return False
-        totals = [sum(summaries[j].class_totals[h] for j in common) for h in range(len(now.shares))]
-
-        def objective(estimate: Estimate, sums: dict[int, Summary]) -> float:
-            value = sum(sums[shard].gains.sum(axis=0) for shard in common) @ then.trust
-            for h, head in enumerate(self._problem.heads):
-                value += (totals[h] * now.class_weights[h]) @ np.log(estimate.shares[h])
-                value -= head.whole.ridge @ estimate.parameters[h] ** 2 / 2
-            return float(value)
-
-        # Noise may leave the model at a small loss, which is no overshoot.
-        slack = 10 * sum(total.sum() for total in totals) / sum(heard[j].n_rows for j in common)
-        is_short = all(
-            np.allclose(a, b) for a, b in zip(then.parameters, now.parameters, strict=True)
-        )
-        return not is_short and objective(now, heard) < objective(then, summaries) - slack
+        parameters = list(now.parameters)
+        for h, head in enumerate(self._problem.heads if common else ()):
+            totals = sum(summaries[j].class_totals[h] for j in common) * then.class_weights[h]
+            before, after = (
+                sum(sums[j].gains[h] for j in common) @ then.trust
+                + totals @ np.log(estimate.shares[h])
+                - head.whole.ridge @ estimate.parameters[h] ** 2 / 2
+                for estimate, sums in ((then, summaries), (now, heard))
+            )
+            is_comparable = np.allclose(then.class_weights[h], now.class_weights[h], rtol=1e-6)
+            slack = (_GIVEN_UP_WITH_NOISE if self.ascents[h].may_lose else 0.01) * self._unit
+            if is_comparable and after < before - slack:
+                parameters[h] = (then.parameters[h] + now.parameters[h]) / 2
+        retreated = any(map(is_not, parameters, now.parameters))
+        self._n_retreats = self._n_retreats + 1 if retreated else 0
+        self.estimate = replace(now, parameters=tuple(parameters))
+        return retreated
 
     def _judge(self, answers: Answers[Summary], say: Floats, unit: float) -> None:
         summaries, estimate = answers.values, self.estimate

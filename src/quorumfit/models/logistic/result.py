@@ -29,9 +29,14 @@ class LogisticFit:
         pieces = [np.empty(0)]
         for chunk in self.frame.split(block):
             shells = shell_of(chunk.leverage, self.estimate.limit)
-            doubts = np.max(
-                [self.estimate.doubts(head, chunk, shells)[0] for head in heads], axis=0
-            )
+            doubts = np.zeros(len(shells))
+            for head, parameters in zip(heads, self.estimate.parameters, strict=True):
+                labels, chances = (
+                    head.labels(chunk),
+                    head.probabilities(head.predictors(chunk, parameters)),
+                )
+                truth = chances[labels, np.arange(len(labels))]
+                doubts = np.maximum(doubts, self.estimate.doubts(head, labels, truth, shells)[0])
             pieces.append(np.where(np.isnan(chunk.leverage), np.nan, doubts))
         return np.concatenate(pieces)
 

@@ -35,15 +35,15 @@ class Estimate:
     def row_weights(self, head: Head, chunk: Chunk) -> Floats:
         return chunk.weights * self.class_weights[head.column][head.labels(chunk)]
 
-    def doubts(self, head: Head, chunk: Chunk, shells: Ints) -> tuple[Floats, Floats]:
+    def doubts(
+        self, head: Head, labels: Ints, truth: Floats, shells: Ints
+    ) -> tuple[Floats, Floats]:
         """Return the chance that each label is wrong: as the fit has it, and in a suspect source.
 
-        In a rejected shard or a distrusted shell, a label is no evidence of the class at all.
+        `truth` is the model's chance of the label's class. In a rejected shard or a distrusted
+        shell, a label is no evidence of the class at all.
         """
-        parameters, labels = self.parameters[head.column], head.labels(chunk)
-        truth = head.probabilities(head.predictors(chunk, parameters))[
-            labels, np.arange(len(labels))
-        ]
+        parameters = self.parameters[head.column]
         noise = np.maximum(head.noise(parameters), _LEAST_SUSPICION * self.shares[head.column])
         usual = wrong_label_chance(truth, noise[labels], min(noise.sum(), 1.0))
         return np.where(self.trust[shells] > 0, usual, 1 - truth), 1 - truth
@@ -130,12 +130,13 @@ class Audit:
         for chunk in problem.frame.chunks(shard):
             shells = shell_of(chunk.leverage, estimate.limit)
             terms.add_transposed(chunk, chunk.weights, totals)
+            doubts = np.zeros((2, len(shells)))
             for head, one in zip(problem.heads, sums, strict=True):
                 weights = estimate.row_weights(head, chunk) * estimate.trust[shells]
-                one.add(chunk, weights, repeats=chunk.weights)
-            doubts = np.max(
-                [estimate.doubts(head, chunk, shells) for head in problem.heads], axis=0
-            )
+                labels, noise = head.labels(chunk), head.noise(estimate.parameters[head.column])
+                likelihood = one.add(chunk, weights, repeats=chunk.weights)
+                truth = (likelihood - noise[labels]) / (1 - noise.sum())
+                np.maximum(doubts, estimate.doubts(head, labels, truth, shells), out=doubts)
             for tallier, doubt in zip(talliers, doubts, strict=True):
                 tallier.add(chunk, (doubt > 0.5) & (problem.max_outliers > 0))
         scores, meats = zip(*((one.score(), one.information()) for one in sums), strict=True)
@@ -152,7 +153,7 @@ class Audit:
 
 def _derivatives(problem: Problem, estimate: Estimate, observed: bool) -> list[Derivatives]:
     pairs = zip(problem.heads, estimate.parameters, strict=True)
-    return [Derivatives(head, own, problem.max_outliers > 0, observed) for head, own in pairs]
+    return [Derivatives(head, own, problem.can_fit_noise(head), observed) for head, own in pairs]
 
 
 def _screen_derivatives(heads: tuple[Head, ...], scores: PerHead, matrices: PerHead) -> None:

@@ -9,18 +9,20 @@ from quorumfit.models.logistic.head import Head
 from quorumfit.models.logistic.problem import shares_of
 from quorumfit.models.logistic.sums import Estimate, Summary
 
-#: Rows are worse than chance when they lose this much log-likelihood each, and this much in all.
-_DEFICIT_A_ROW = 0.05
-_DEFICIT_OF_A_SHELL, _DEFICIT_OF_A_SHARD = 3.0, 10.0
+#: A shard is worse than chance when its rows lose this much log-likelihood each, and then some.
+_DEFICIT_A_ROW, _DEFICIT_OF_A_SHARD = 0.05, 10.0
+#: The same allowances for a shell, against the innermost one.
+_SLACK_A_ROW, _DEFICIT_OF_A_SHELL = 0.02, 1.0
 #: A shard in which a class is this many times as common, or as rare, is not judged by its pull.
 _OTHER_MIX = 2.0
 
 
 def shell_trust(summaries: list[Summary], row_weight: float) -> Floats:
-    """Trust the shells whose labels the fit foretells no worse than chance."""
-    gains = np.sum([summary.gains.mean(axis=0) for summary in summaries], axis=0)
-    weights = np.sum([summary.shell_weights for summary in summaries], axis=0)
-    trusted = gains >= -_DEFICIT_A_ROW * weights - _DEFICIT_OF_A_SHELL * row_weight
+    """Trust the shells whose labels the fit foretells about as well as the innermost one's."""
+    gains = np.sum([summary.gains.mean(axis=0) for summary in summaries], axis=0) / row_weight
+    n_rows = np.sum([summary.shell_weights for summary in summaries], axis=0) / row_weight
+    usual = 0.8 * max(gains[0], 0) / max(n_rows[0], 1) - _SLACK_A_ROW
+    trusted = gains >= usual * n_rows - _DEFICIT_OF_A_SHELL - 2 * np.sqrt(n_rows)
     trusted[0] = True
     return trusted.astype(np.float64)
 

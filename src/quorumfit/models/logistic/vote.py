@@ -147,17 +147,20 @@ class Vote:
         # A shard that a candidate does not suit counts as no worse than chance, and no better.
         gains = np.array([np.maximum(one.baseline - one.losses, 0) for one in ballots.values])
         gains = np.tensordot(say, gains, 1)
-        gains[:, :, 1:] -= _WORTH_NOISE / n_sampled if self.problem.max_outliers else np.inf
+        can_fit_noise = all(map(self.problem.can_fit_noise, self.problem.heads))
+        gains[:, :, 1:] -= _WORTH_NOISE / n_sampled if can_fit_noise else np.inf
+        ridge = np.concatenate([head.whole.ridge for head in self.problem.heads])
+        penalties = np.array([ridge @ np.concatenate(own) ** 2 / 2 for own in self.candidates])
+        per_row = penalties / self.problem.total_weight / len(self.problem.heads)
+        gains -= np.outer(per_row, _STEEPNESS**2)[:, :, None]
         # A clean minority can gain more than a noisy majority, but cannot win more of the rows.
         leads = say @ np.array([one.leads for one in ballots.values])
         gains[leads < min(leads.max(), 0)] = -np.inf
         winner, steepness, noise = np.unravel_index(gains.argmax(), gains.shape)
         elected = []
         for head, shares in zip(self.problem.heads, self.shares, strict=True):
-            flat = head.constant(shares)
-            parameters = flat + _STEEPNESS[steepness] * (
-                self.candidates[winner][head.column] - flat
-            )
+            flat, own = head.constant(shares), self.candidates[winner][head.column]
+            parameters = flat + _STEEPNESS[steepness] * (own - flat)
             head.noise(parameters)[:] = _NOISE[noise] * shares
             elected.append(parameters)
         return tuple(elected)

@@ -17,7 +17,8 @@ from quorumfit.models.regression.result import RegressionFit
 from quorumfit.numerics.quantiles import weighted_median
 
 # A fit this far from the typical one is absurd anyway, and clipping it prevents overflow.
-_ABSURD = 1e40
+_ABSURD = 1e30
+_LOUDEST = 1e4
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,10 @@ class RegressionPooling:
         variances = np.clip(aligned.scales, typical, 2 * typical) ** 2 * row_weights
         dof = np.array([factor.rank for factor in factors], dtype=np.float64)
         jury = Jury(dof, n_rows, n_rows, np.ones(len(fits), dtype=bool))
-        kept, _ = Pool(terms, theta, grams, wishes, 0.0).judge(jury, variances)
+        # Beside a batch of absurdly far rows, rounding would lose all the others.
+        grams = grams * np.minimum(_LOUDEST * estimates.voice / n_rows, 1)[:, None, None]
+        # Groups are made of batches that are alike, so they fall into camps without any lie.
+        kept, _ = Pool(terms, theta, grams, wishes, 0.0).judge(jury, variances, seeks_bloc=False)
         metric = terms.factor(estimates.metric)
         return kept, wishes[:, metric.order] @ metric.root.T
 

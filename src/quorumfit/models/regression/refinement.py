@@ -121,7 +121,7 @@ class Refinement:
         is_exact = self._problem.is_exact(self.estimate.theta, self.estimate.scale)
         if self._is_alone or is_exact or not self._is_robust:
             return
-        kept, self.offsets = pool.judge(*self._ledger.jury(self.estimate))
+        kept, self.offsets = pool.judge(*self._ledger.jury(self.estimate), seeks_bloc=True)
         if self._n_steps >= _VERDICT_ROUND and (kept & self.kept & self._ledger.fresh).any():
             kept &= self.kept
         self.kept = np.where(self._ledger.heard, kept, self.kept)

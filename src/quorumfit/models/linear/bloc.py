@@ -1,0 +1,49 @@
+"""Finds a minority of shards that pull one way, each too gently to be caught alone."""
+
+import numpy as np
+from scipy.special import expit
+
+from quorumfit.contracts import Flags, Floats
+
+_FEWEST_SHARDS = 8
+#: A bloc holds at least this share of the say, and is likelier by this much than mere variety.
+_LEAST_SHARE, _LEAST_EVIDENCE = 0.15, 1.0
+#: Choosing the direction that spreads the shards most also inflates the noise along it.
+_NOISE = 1.2
+
+
+def widest_direction(pulls: Floats) -> Floats | None:
+    """Return the direction in which standard normal pulls spread more than chance allows."""
+    n_shards, n_terms = pulls.shape
+    if n_shards < _FEWEST_SHARDS or n_terms == 0:
+        return None
+    spreads, directions = np.linalg.eigh(pulls.T @ pulls / n_shards)
+    # The largest eigenvalue of pure noise is at the edge of the Marchenko-Pastur law.
+    edge = (1 + np.sqrt(n_terms / n_shards)) ** 2
+    return directions[:, -1] if spreads[-1] > edge * (1 + n_shards ** (-2 / 3)) else None
+
+
+def find_bloc(offsets: Floats, variances: Floats, say: Floats) -> Flags:
+    """Flag the lesser of two camps, if two camps explain the offsets better than one wide one.
+
+    Within each camp only noise may part the shards, so sites that differ in all manner of ways
+    are left alone.
+    """
+    precisions, nobody = 1 / (_NOISE * variances), np.zeros(len(offsets), dtype=bool)
+    centred = offsets - np.average(offsets, weights=precisions)
+    members = expit(3 * centred * np.sqrt(precisions))
+    for _ in range(15):
+        camps = np.array([1 - members, members]) + 1e-12
+        means = camps @ (precisions * centred) / (camps @ precisions)
+        logs = (
+            np.log(camps.mean(axis=1))[:, None] - precisions * (centred - means[:, None]) ** 2 / 2
+        )
+        members = expit(logs[1] - logs[0])
+    in_camps = np.logaddexp(*logs)
+    widened = variances + max(np.mean(centred**2 - variances), 0)
+    in_one = -(centred**2 / widened + np.log(widened * precisions)) / 2
+    is_tight = np.mean(precisions * (centred - np.where(members > 0.5, *means[::-1])) ** 2) < 1.5
+    if not is_tight or (in_camps - in_one).sum() < _LEAST_EVIDENCE:
+        return nobody
+    bloc = members > 0.5 if say @ members < say.sum() / 2 else members < 0.5
+    return bloc if _LEAST_SHARE <= say @ bloc / say.sum() < 0.5 else nobody
