@@ -101,6 +101,24 @@ def test_levels_weights_and_a_shard_column_work_on_dataframes(client):
     assert_allclose(model.predict(table).compute(scheduler=client), expected.predict(rows), 1e-7)
 
 
+@pytest.mark.parametrize(
+    ("name", "case", "attribute"),
+    [
+        ("RobustLogisticRegression", datasets.classification, "coef_"),
+        ("RobustPCA", datasets.pca, "components_"),
+        ("RobustCovariance", datasets.covariance, "covariance_"),
+    ],
+)
+def test_the_other_estimators_run_on_a_cluster_too(client, name, case, attribute):
+    case = case(n=K * 500, p=8, k=K)
+    model = getattr(qf, name)(*[5] * (name == "RobustPCA"))
+    expected = getattr(model.fit(case.X, case.y, shards=case.shard), attribute)
+    data = [da.from_array(case.X, chunks=(500, -1)), *([] if case.y is None else [case.y])]
+    model.set_params(engine=client).fit(*data)
+    assert_allclose(getattr(model, attribute), expected, rtol=0, atol=1e-8)
+    assert case.outlier[model.flag_outliers(*data).compute(scheduler="sync")].mean() > 0.9
+
+
 def test_many_small_partitions_are_grouped():
     X = da.from_array(CASE.X, chunks=(20, -1))
     model = qf.RobustRegression().fit(X, CASE.y)

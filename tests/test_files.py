@@ -199,6 +199,26 @@ def test_words_at_the_top_do_not_make_numbers_into_levels(tmp_path):
         qf.RobustRegression().fit(tmp_path / "t.csv", "y")
 
 
+def test_a_level_typed_in_another_case_is_the_same_level(frame, expected, tmp_path):
+    rows = frame.copy()
+    rows.loc[rows.index[rows.kind == "pump"][:2], "kind"] = ["PUMP", "Pump."]
+    with pytest.warns(qf.QuorumWarning, match="'PUMP' as 'pump'"):
+        assert_same_fit(qf.RobustRegression().fit(write(rows, tmp_path), "y"), expected)
+    apart = qf.RobustRegression().fit(qf.Files(tmp_path, categorical=["kind"]), "y")
+    assert len(apart.coef_) == len(expected.coef_) + 2
+
+
+def test_a_compressed_file_that_proves_huge_is_not_held_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(stash, "ROW_BYTES", 100_000)
+    rows = pd.DataFrame(
+        {"x": np.arange(60_000) % 7, "y": np.arange(60_000) % 7 + np.arange(60_000) % 3}
+    )
+    rows.to_csv(tmp_path / "t.csv.gz", index=False)
+    model = qf.RobustRegression().fit(tmp_path / "t.csv.gz", "y")
+    assert not hasattr(model, "outlier_mask_")
+    assert_allclose(model.coef_, [1], atol=1e-3)
+
+
 def test_mistakes_in_the_call_are_named(frame, tmp_path):
     write(frame, tmp_path)
     for files, y, message in [

@@ -106,11 +106,18 @@ def test_other_formats_give_the_clean_values(save, tmp_path):
     for path in (packed, tmp_path / "t.parquet", tmp_path / "t.xlsx"):
         assert read(path) == EXPECTED
 
-    book.create_sheet("Other").append(["a"])
+    other = book.create_sheet("Other")
+    other.append(["Read me"])
+    book.save(tmp_path / "notes.xlsx")
+    assert read(tmp_path / "notes.xlsx") == EXPECTED
+    for row in (["a", "b", "c"], [1.234, "1.234", "0,5"], [5.678, "5.678", "2"]):
+        other.append(row)
     book.save(tmp_path / "two.xlsx")
     with pytest.raises(AmbiguousError, match="sheet='Sheet'"):
         read(tmp_path / "two.xlsx")
     assert read(tmp_path / "two.xlsx", sheet="Sheet") == EXPECTED
+    typed = {"a": [1.234, 5.678], "c": [0.5, 2]}
+    assert read(tmp_path / "two.xlsx", ["a", "c"], sheet="Other") == typed
 
 
 def test_missing_values_have_many_spellings_but_none_is_a_level(save):
@@ -137,6 +144,8 @@ def test_an_ambiguous_file_names_the_option_that_settles_it(save, text, option, 
 
 def test_a_neighbouring_column_settles_the_decimal_mark(save):
     assert read(save("a;b\n1.234;0,5\n5.678;2\n"), ["a"]) == {"a": [1234, 5678]}
+    assert read(save('a,b\n1.234,"0,5"\n5.678,2\n'), ["a"]) == {"a": [1234, 5678]}
+    assert read(save('a,b\n1.234,"x, y"\n5.678,z\n'), ["a"]) == {"a": [1.234, 5.678]}
 
 
 @pytest.mark.usefixtures("small_blocks")

@@ -36,6 +36,7 @@ class Plan:
     weight: Field | None = None
     group: Field | None = None  # names each row's shard
     named: bool = True
+    typed: bool = False  # people may have typed the text, so its levels are matched loosely
 
     @property
     def numbers(self) -> list[Field]:

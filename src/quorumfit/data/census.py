@@ -10,10 +10,12 @@ import numpy as np
 from quorumfit.contracts import BadReply, Layout
 from quorumfit.data.batches import Batch, Field, Plan
 from quorumfit.data.encoding import heaviest, layout_of
+from quorumfit.data.readers.base import option
 from quorumfit.data.schema import (
     MAX_LEVELS,
     Column,
     Schema,
+    fold_level,
     mostly_numbers,
     refuse_identifier,
     refuse_many_levels,
@@ -83,7 +85,9 @@ class Census:
             raise BadReply("it claims an impossible weight")
 
 
-def agree(plan: Plan, ask: Callable[[Census], Sequence[Count]]) -> tuple[Plan, Schema, Layout]:
+def agree(
+    plan: Plan, ask: Callable[[Census], Sequence[Count]], notes: list[str]
+) -> tuple[Plan, Schema, Layout]:
     """Settle the columns and their levels. Text that proves to be numbers is read again as such."""
     counts = ask(Census(plan))
     n_rows = sum(count.n_rows for count in counts)
@@ -98,11 +102,13 @@ def agree(plan: Plan, ask: Callable[[Census], Sequence[Count]]) -> tuple[Plan, S
         for field in plan.features
     )
     if features != plan.features:
-        return agree(replace(plan, features=features), ask)
+        return agree(replace(plan, features=features), ask, notes)
 
     def column(field: Field, coded: bool) -> Column:
         if not coded:
             return Column(field.name, "date" if field.kind == "date" else "number")
+        if field.kind == "text" and plan.typed:
+            notes.extend(_merge_spellings(field, merged[field]))
         if field.kind == "text" and field in plan.features:
             refuse_identifier(field.name, len(merged[field]), n_rows)
         refuse_many_levels(field.name, len(merged[field]))
@@ -127,6 +133,21 @@ def in_order(field: Field, levels: Iterable[Any]) -> dict[Any, Any]:
     whole = all(map(_is_whole, levels))
     called = {level: int(level) if whole else level for level in levels}
     return dict(sorted(called.items(), key=lambda pair: (isinstance(pair[1], str), pair[1])))
+
+
+def _merge_spellings(field: Field, counts: Counter[Any]) -> list[str]:
+    """Keep only the commonest spelling of each level, and say so."""
+    usual: dict[str, Any] = {}
+    merges = []
+    for level in sorted(counts, key=lambda level: (-counts[level], level)):
+        if (kept := usual.setdefault(fold_level(level), level)) != level:
+            merges.append(f"{level!r} as {kept!r}")
+            del counts[level]
+    note = (
+        f"In column {field.name!r}, read {', '.join(merges[:3])}{' and so on' * (len(merges) > 3)}."
+        f" To keep them apart, pass {option('categorical', [field.name])}."
+    )
+    return [note] if merges else []
 
 
 def _is_whole(level: Any) -> bool:

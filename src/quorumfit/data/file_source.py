@@ -1,7 +1,7 @@
 """Turns files into shards, once they have agreed on their columns."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,7 @@ import numpy as np
 from quorumfit.contracts import BadReply
 from quorumfit.data import stash
 from quorumfit.data.batches import Batch, Field, Plan, join
-from quorumfit.data.census import Census, Count, agree, in_order
+from quorumfit.data.census import agree, in_order
 from quorumfit.data.encoding import Request
 from quorumfit.data.files import FilePortion, Files, as_files, column_names
 from quorumfit.data.memory import MemorySource
@@ -25,6 +25,10 @@ from quorumfit.data.spread import Roster, SpreadSource
 _KINDS = ("number", "date", "flag", "category", "text")
 
 Header = dict[str, str | None]  # a file's columns in order, each with its kind
+
+
+class _TooLarge(Exception):
+    """A file proved too large to hold."""
 
 
 @dataclass(frozen=True)
@@ -91,8 +95,10 @@ class Casting:
             features = list(dict.fromkeys(find(files.features)))
         if clash := set(features) & set(targets):
             raise ValueError(f"{clash.pop()!r} is both a feature and the target. Choose one role.")
+        if not any(columns.values()):
+            raise ReadError(f"{where} has column names but no rows.")
         if not features:
-            raise ValueError(f"{where} has no rows, or no column to use as a feature.")
+            raise ValueError(f"{where} has no column to use as a feature.")
         if empty := [name for name in (*features, *targets, *weight, *group) if not columns[name]]:
             raise ReadError(
                 f"{where} has no value in column {empty[0]!r}. Leave it out, or fill it."
@@ -107,6 +113,7 @@ class Casting:
             self._kind == "labels",
             Field(weight[0], kinds[weight[0]]) if weight else None,
             Field(group[0], kinds[group[0]]) if group else None,
+            typed=True,
         )
 
     def _note(self, reason: str, names: set[str]) -> None:
@@ -124,7 +131,8 @@ def open_files(X: Any, request: Request) -> MemorySource | SpreadSource:
         plan = casting.plan([casting.describe.header(table)])
         n_rows, n_columns = table.estimate_rows(), len(plan.numbers) + len(plan.others)
         if 8 * n_rows * n_columns <= stash.ROW_BYTES:
-            return _load(portions[0], plan, request, casting.notes)
+            with suppress(_TooLarge):  # Compression can hide a file's size.
+                return _load(portions[0], plan, request, casting.notes)
         count = (
             auto_shard_count(n_rows, n_columns) if request.n_shards == "auto" else request.n_shards
         )
@@ -145,12 +153,18 @@ def open_files(X: Any, request: Request) -> MemorySource | SpreadSource:
 def _load(portion: FilePortion, plan: Plan, request: Request, notes: list[str]) -> MemorySource:
     batches: list[Batch] = []
 
-    def read(census: Census) -> list[Count]:
+    def read(plan: Plan) -> Iterator[Batch]:
         batches.clear()
-        # Counting as the rows arrive refuses an identifier column before the whole file is read.
-        return [census.count(batches.append(b) or b for b in portion.batches(census.plan))]  # type: ignore[func-returns-value]
+        n_bytes = 0
+        for batch in portion.batches(plan):
+            n_bytes += batch.n_bytes
+            if n_bytes > 1.5 * stash.ROW_BYTES:
+                raise _TooLarge
+            batches.append(batch)
+            yield batch
 
-    plan, schema, _ = agree(plan, read)
+    # Counting as the rows arrive refuses an identifier column before the whole file is read.
+    plan, schema, _ = agree(plan, lambda census: [census.count(read(census.plan))], notes)
     labels = None
     if plan.group:
         groups = [batch.others[-1] for batch in batches]

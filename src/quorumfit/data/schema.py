@@ -1,5 +1,6 @@
 """The columns of a table, and their encoding as numbers and level codes."""
 
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -14,6 +15,7 @@ MAX_LEVELS = 2_000
 # Text is taken for an identifier when it has this many levels and few rows share each.
 _IDENTIFIER_LEVELS = 50
 _IDENTIFIER_ROWS_A_LEVEL = 2
+_SHORTEST_WORD = 4
 
 
 @dataclass(frozen=True)
@@ -93,8 +95,9 @@ def recode(column: Column, codes: NDArray[Any], seen: Sequence[Any]) -> NDArray[
     known = {level: at for at, level in enumerate(column.levels)}
     positions = [known.get(level) for level in seen]
     if None in positions:
-        known = {spell(level): at for level, at in known.items()} | known
-        positions = [known.get(level, known.get(spell(level))) for level in seen]
+        alike = Counter(map(fold_level, known))
+        near = {fold_level(one): at for one, at in known.items() if alike[fold_level(one)] == 1}
+        positions = [known.get(level, near.get(fold_level(level))) for level in seen]
     if None in positions:
         unknown = [level for level, at in zip(seen, positions, strict=True) if at is None]
         raise ValueError(
@@ -108,6 +111,14 @@ def recode(column: Column, codes: NDArray[Any], seen: Sequence[Any]) -> NDArray[
 def spell(level: Any) -> str:
     """Write a level as a text file would, so that the code 7 matches "7" and 7.0."""
     return str(int(level) if isinstance(level, float) and level.is_integer() else level)
+
+
+def fold_level(level: Any) -> str:
+    """Drop what typing does to a word: its case and a full stop. In a short code they count."""
+    from quorumfit.data.readers.names import fold_name  # Late: it brings in all the readers.
+
+    text = spell(level)
+    return fold_name(text).rstrip(".") if sum(map(str.isalpha, text)) >= _SHORTEST_WORD else text
 
 
 def mostly_numbers(levels: Any, counts: NDArray[Any]) -> bool:

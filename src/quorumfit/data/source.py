@@ -16,8 +16,11 @@ class Source(Protocol):
     """Input to a fit."""
 
     labels: list[Any]  # one a shard; final once the source is open
-    notes: Sequence[str]  # what the user must be told about the input
     in_memory: bool
+
+    @property
+    def notes(self) -> Sequence[str]:
+        """What the user must be told about the input."""
 
     def open(self, panel: Any) -> tuple[Schema, Layout]:
         """Agree on the columns, and seat the shards on the panel."""

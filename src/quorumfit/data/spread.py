@@ -106,7 +106,7 @@ class SpreadSource:
     ) -> None:
         """`n_rows` are the shards' sizes if known, and `extents` anything in proportion to them."""
         self.labels = labels
-        self.notes: Sequence[str] = []
+        self.notes: list[str] = []
         stash = Stash()
         self._holdings = {at: Holding(some, stash) for at, some in enumerate(portions)}
         self._plan = plan
@@ -119,7 +119,7 @@ class SpreadSource:
             self._counts = self.canvass(panel, census, "count")
             return list(self._counts.values())
 
-        plan, schema, layout = agree(self._plan(self, panel), take)
+        plan, schema, layout = agree(self._plan(self, panel), take, self.notes)
         n_rows = {at: count.n_rows for at, count in self._counts.items()}
         densities = np.array([n / max(self._extents[at], 1) for at, n in n_rows.items() if n])
         panel.verified = bool(densities.max() <= _CREDIBLE_EXCESS * np.median(densities))

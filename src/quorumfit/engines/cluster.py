@@ -23,7 +23,7 @@ from quorumfit.contracts import BadReply, QuorumError, Reply
 from quorumfit.engines.losses import STARTUP_SECONDS, Loss, Losses, patience
 from quorumfit.engines.worker import Order, Report, carry_out, open_desk, slots_of, unpack
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.2
 _BUDGET_SECONDS = 1.0  # A worker reports this often, which paces progress and Ctrl-C.
 _ORDER_BYTES = 2**23
 _NO_WORKER_SECONDS = 60.0
@@ -66,6 +66,8 @@ class ClusterEngine:
     is_local = False
 
     def __init__(self, client: Client) -> None:
+        if client.asynchronous:
+            raise ValueError("engine is an asynchronous Client. Pass an ordinary one.")
         self._client = client
         self._workers: dict[str, _Worker] = {}
         self._shunned: set[str] = set()  # stalled, and so never waited for again
@@ -73,6 +75,7 @@ class ClusterEngine:
         self._inputs: dict[Any, Any] = {}
         self._losses = Losses()
         self._last_poll = -math.inf
+        self._unsettled = True  # some shard may need a new place
         self._first_ready = math.inf
 
     @property
@@ -89,9 +92,10 @@ class ClusterEngine:
         round_ = _Round(cloudpickle.dumps(task), shards, timeout, on_reply)
         convicted = self._losses.convicted
         round_.settle({key: convicted[key] for key in shards if key in convicted})
-        queues: dict[str, list[int]] = {}
+        queues: dict[str, list[int]] | None = None
         while len(round_.replies) < len(shards):
-            if self._muster(round_) or not queues:
+            looked = self._muster(round_)
+            if queues is None or (looked and self._unsettled):
                 queues = self._place(round_)
             for worker in list(self._workers.values()):
                 if worker.order is None and worker.is_ready:
@@ -129,10 +133,11 @@ class ClusterEngine:
         return True
 
     def _deadline(self, worker: _Worker, timeout: float | None) -> float:
-        if timeout is None or (worker.is_ready and worker.order is None):
-            return math.inf
         if worker.is_ready:
-            return worker.since + patience(timeout)
+            is_busy = worker.order is not None and not worker.order.done()
+            return worker.since + patience(timeout) if is_busy and timeout else math.inf
+        if timeout is None:
+            return math.inf
         # All may be slow to import; a worker is only late beside one that has managed it.
         return min(max(worker.since, self._first_ready), worker.since + STARTUP_SECONDS) + (
             patience(timeout) + STARTUP_SECONDS * (worker.since > self._first_ready)
@@ -140,6 +145,7 @@ class ClusterEngine:
 
     def _lose(self, worker: _Worker, loss: Loss, round_: _Round) -> None:
         del self._workers[worker.address]
+        self._unsettled = True
         if loss == "stalled":
             self._shunned.add(worker.address)
         if worker.order is not None:
@@ -155,11 +161,12 @@ class ClusterEngine:
         made = [one for futures in needs.values() for one in futures if one.status == "finished"]
         holders = self._client.who_has(made) if made else {}
         # A newcomer gets its share only once it is ready, unless there is no one else.
-        usable = [
-            address
+        is_early = time.monotonic() < self._first_ready + STARTUP_SECONDS
+        usable = {
+            address: worker
             for address, worker in self._workers.items()
-            if worker.is_ready or worker.since <= self._first_ready
-        ] or list(self._workers)
+            if worker.is_ready or (is_early and worker.since <= self._first_ready)
+        } or self._workers
         share = math.ceil(len(round_.shards) / max(len(usable), 1))
         load = Counter(self._homes.get(key) for key in round_.shards if key not in needs)
         queues: dict[str, list[int]] = defaultdict(list)
@@ -176,6 +183,8 @@ class ClusterEngine:
             self._homes[key] = home
             load[home] += 1
             queues[home].append(key)
+        all_ready = all(worker.is_ready for worker in self._workers.values())
+        self._unsettled = not all_ready or sum(map(len, queues.values())) < len(needs)
         if not flying and not queues:
             self._give_up_in_time([key for key in needs if key not in round_.replies], round_)
         for worker in self._workers.values():
@@ -236,7 +245,7 @@ class ClusterEngine:
     def _collect(self, round_: _Round) -> None:
         busy = {worker.order: worker for worker in self._workers.values() if worker.order}
         starting = not all(worker.is_ready for worker in self._workers.values())
-        pause = _POLL_SECONDS / (20 if starting or not busy else 1)
+        pause = _POLL_SECONDS / (40 if starting or not busy else 1)
         if not busy:
             time.sleep(pause)
         for order in wait(busy, pause, FIRST_COMPLETED).done if busy else ():

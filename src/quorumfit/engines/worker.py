@@ -3,8 +3,12 @@
 Each is unpickled alone, so that a damaged one costs its own shard and no other.
 """
 
+import ctypes
+import os
 import pickle
-from collections.abc import Sequence
+import platform
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +17,9 @@ import cloudpickle
 from quorumfit.contracts import BadReply, Reply
 from quorumfit.engines.blas import single_threaded_blas
 from quorumfit.engines.threads import ThreadEngine, attempt
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+_RECYCLED_BYTES = 2**24
 
 
 class Desk:
@@ -71,7 +78,7 @@ def carry_out(sealed: bytes, desk: Desk, *values: Any) -> Report:
     for (inputs, name), value in zip(slots, values, strict=True):
         inputs[name] = value
     try:
-        with single_threaded_blas():
+        with single_threaded_blas(), _recycling_memory():
             replies = ThreadEngine(order.n_threads).map(
                 pickle.loads(order.task), shards, order.timeout, budget=order.budget
             )
@@ -92,6 +99,27 @@ def unpack(packed: bytes) -> Reply:
     if isinstance(reply, Reply) and reply.status in ("ok", "failed", "late"):
         return reply
     return Reply("failed", error=BadReply("it cannot be unpickled"))
+
+
+@contextmanager
+def _recycling_memory() -> Iterator[None]:
+    """Let glibc reuse freed arrays for a while.
+
+    Dask starts workers with a setting under which every array over 128 kB is mapped afresh, and
+    the page faults then cost more than a pass over the rows does.
+    """
+    setting = os.environ.get("MALLOC_TRIM_THRESHOLD_", "")
+    if not setting.isdigit() or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_THRESHOLD, _RECYCLED_BYTES)
+    mallopt(_M_TRIM_THRESHOLD, 2 * _RECYCLED_BYTES)
+    try:
+        yield
+    finally:
+        mallopt(_M_MMAP_THRESHOLD, int(os.environ.get("MALLOC_MMAP_THRESHOLD_", 2**17)))
+        mallopt(_M_TRIM_THRESHOLD, int(setting))
 
 
 def _pack(reply: Reply) -> bytes:

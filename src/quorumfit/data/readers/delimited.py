@@ -110,8 +110,8 @@ class DelimitedTable(Table):
             f"{option('encoding', 'cp1252')}."
         )
 
-    def _raw_blocks(self, part: Part, size: int) -> Iterator[bytes]:
-        """Yield whole rows, about `size` bytes at a time. UTF-16 comes as UTF-8."""
+    def _raw_blocks(self, part: Part, size: int, growth: int = 1) -> Iterator[bytes]:
+        """Yield whole rows, about `size` bytes at first. UTF-16 comes as UTF-8."""
         start = part.start or self._start
         left = float("inf") if part.stop is None else part.stop - start
         with self._open() as raw:
@@ -121,6 +121,7 @@ class DelimitedTable(Table):
                 block = b""
                 while more := stream.read(min(size, left)):
                     left -= len(more)
+                    size = max(size, min(size * growth, _BLOCK_BYTES))
                     rows, block = _whole_rows(block, more, self._separator.encode())
                     if rows:
                         yield rows
@@ -133,10 +134,10 @@ class DelimitedTable(Table):
                 raise self._undecodable(error) from None
         yield block
 
-    def _blocks(self, part: Part, size: int) -> Iterator[tuple[bytes, int]]:
+    def _blocks(self, part: Part, size: int, growth: int = 1) -> Iterator[tuple[bytes, int]]:
         """Yield blocks of data rows in UTF-8, each with its offset in the file."""
         offset = part.start or self._start
-        blocks = self._raw_blocks(part, size)
+        blocks = self._raw_blocks(part, size, growth)
         block = next(blocks)
         filler = b' \t\r\n"\x1a' + self._separator.encode()
         for following in blocks:
@@ -230,7 +231,7 @@ class DelimitedTable(Table):
 
     def _scan(self, positions: list[int]) -> Iterator[dict[int, pa.Array]]:
         """Yield tidied columns for as long as the caller finds them inconclusive."""
-        for block, offset in self._blocks(WHOLE, max(_HEAD_BYTES, int(50 * self._row_bytes))):
+        for block, offset in self._blocks(WHOLE, max(_HEAD_BYTES, int(50 * self._row_bytes)), 2):
             columns = self._parse(block, offset, dict.fromkeys(positions, pa.string()))
             yield {
                 at: cells.tidy(column, "number", self.options.missing)
@@ -262,14 +263,16 @@ class DelimitedTable(Table):
             if evidence.verdict:
                 return evidence.verdict
             doubtful = doubtful or evidence.doubtful
-            if kind == "number" and self._separator == "," and "." in (doubtful or ""):
-                return "."  # Where commas part the cells, 1.234 is a little over one.
+            if kind == "number" and self._points and "." in (doubtful or ""):
+                return "."
         if doubtful is None:
             return None
         head = next(self._scan(list(range(len(self.names))))).values()
         verdicts = {_EVIDENCE[kind](c).verdict for c in head if cells.guess_kind(c) == kind}
         if len(verdicts - {None}) == 1:
             return (verdicts - {None}).pop()
+        if kind == "number" and self._separator == "," and "." in doubtful:
+            return "."  # Where commas part the cells, 1.234 is a little over one.
         doubt, choices = {
             "number": ("a decimal or a thousands mark", [option("decimal", m) for m in ".,"]),
             "date": (

@@ -45,6 +45,7 @@ def _sheet_as_text(path: Path, sheet: str | None, stamp: int) -> bytes:
             filled = [found for found in sheets if found.height]
     except CalamineError as error:
         raise ReadError(f"{path} is not a workbook, or is damaged ({error}).") from error
+    filled = [found for found in filled if _has_numbers(found)] or filled  # Not a page of notes.
     if len(filled) > 1:
         raise AmbiguousError(
             f"{path} has several sheets: {[found.name for found in filled]}. Choose one, as in "
@@ -56,6 +57,15 @@ def _sheet_as_text(path: Path, sheet: str | None, stamp: int) -> bytes:
     return text.getvalue().encode()
 
 
+def _has_numbers(sheet: Any) -> bool:
+    rows = sheet.to_python(nrows=100)
+    return sum(any(type(cell) in (int, float) for cell in row) for row in rows) > 1
+
+
 def _spell(cell: object) -> object:
-    # A workbook stores the code 7, and the column name 2024, as floats.
-    return int(cell) if isinstance(cell, float) and cell.is_integer() else cell
+    if not isinstance(cell, float):
+        return cell
+    if cell.is_integer():
+        return int(cell)  # A workbook stores the code 7, and the column name 2024, as floats.
+    # One more digit keeps a true 1.234 from being taken for a thousands mark.
+    return f"{text}0" if (text := repr(cell))[-4:-3] == "." and "e" not in text else text
