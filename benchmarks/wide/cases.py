@@ -106,7 +106,8 @@ def _linear(shape, strength, share):
     signal, slopes = Z @ direction, np.linalg.solve(mixing, direction)
     truth, codes = np.append(-origin @ slopes, slopes), None
     if shape.levels:
-        codes = rng.permutation(shape.rows) % shape.levels
+        codes = np.arange(shape.rows) % shape.levels
+        rng.shuffle(codes[shape.levels :])  # Sorted or as first seen, the levels have one order.
         effects = np.append(0, rng.normal(scale=0.7, size=shape.levels - 1))
         signal, truth = signal + effects[codes], np.append(truth, effects[1:])
     X = _in_units(Z, mixing, origin)
@@ -117,7 +118,9 @@ def _linear(shape, strength, share):
 def _population(shape, rng, decades):
     """Return uncorrelated sources of variance 1, the matrix that mixes them, and the means."""
     n, p, _ = shape
-    factors = rng.standard_normal((n_components(p), p))
+    # No loading is near zero, so the leading components stand clear even among two columns.
+    size = n_components(p), p
+    factors = rng.choice([-1, 1], size) * rng.uniform(0.7, 1.3, size)
     neighbours = 0.5 ** np.abs(np.subtract.outer(np.arange(p), np.arange(p)))
     units = 10 ** rng.uniform(-decades / 2, decades / 2, p)
     mixing = np.linalg.cholesky(2 * factors.T @ factors + neighbours).T * units

@@ -26,7 +26,7 @@ class Input(NamedTuple):
 
 
 def _array(frame):
-    return np.ascontiguousarray(pd.get_dummies(frame, drop_first=True), dtype=np.float64)
+    return np.ascontiguousarray(pd.get_dummies(frame, drop_first=True, dtype=float), dtype=float)
 
 
 def _stored(case, path, write):

@@ -23,7 +23,7 @@ from benchmarks.wide.jobs import JOBS, InR, is_right
 
 ORACLE, PLAIN = "oracle", "plain"
 #: A peer gets so many times our own time, enough to show a lead of 2, within these seconds.
-PATIENCE, PEER_SECONDS = 2.5, (3.0, 15.0)
+PATIENCE, PEER_SECONDS = 2.5, (2.0, 12.0)
 #: The rows, a copy for the oracle, and a contestant's own copies must fit in memory together.
 _COPIES = 5
 

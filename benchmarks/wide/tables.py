@@ -83,12 +83,18 @@ def _fits(results, gaps):
         if peer:
             gap = f"fit is {lead} times as fast as {peer}; the target is {LEAD:g}"
             gaps.append(Gap(LEAD * ours.seconds / seconds, f"{job}, {shape}", gap))
-        rival = f"{peer}: {_fit(results, job, shape, peer)}" if peer else "none"
+        rival = (
+            f"{peer}: {_fit(results, job, shape, peer)}" if peer else _no_peer(results, job, shape)
+        )
         fits = [_fit(results, job, shape, native(shape)), rival, lead]
         plain = [_fit(results, job, shape, PLAIN), _number(results.error(job, shape, ORACLE))]
         rows.append([job, shape, *fits, *plain])
     header = ["Job", "Data", "quorumfit", "Fastest right peer", "Lead", "Plain fit", "Oracle"]
     return "Fits: time, extra memory, error", header, rows
+
+
+def _no_peer(results, job, shape):
+    return "none" if any((job, shape, peer) in results for peer in JOBS[job].peers) else "not run"
 
 
 def _peers(results, _):
@@ -126,7 +132,9 @@ def _interfaces(results, gaps):
                 shown = _fit(results, job, shape, interface) if label == "fit" else _cost(result)
                 row += [shown, _number(cost)]
                 if interface != ARRAY:
-                    gap = f"{label} takes {_number(cost)} times the array path's time"
+                    gap = (
+                        f"{label}, at {_time(result.seconds)}, is {_number(cost)} times the array's"
+                    )
                     gaps.append(Gap(cost / INTERFACE_COST, f"{job}, {shape}, {interface}", gap))
             rows.append(row)
     header = ["Job", "Data", "Interface", "Starting, converting"]

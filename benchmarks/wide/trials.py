@@ -16,8 +16,8 @@ from benchmarks.wide.interfaces import ARRAY, CLUSTER, COMMAND_LINE, opened
 from benchmarks.wide.jobs import JOBS
 from quorumfit.report import write_report
 
-#: Each operation is repeated for so long, and its best time counts.
-BUDGET_S, MOST_REPEATS = 0.5, 50
+#: A fit, or another operation, is repeated for so long, and its best time counts.
+FIT_BUDGET_S, BUDGET_S, MOST_REPEATS = 1.0, 0.25, 20
 TIME_LIMIT_S = 60
 
 
@@ -30,14 +30,14 @@ def ours(name, folder, interface, in_full):
     """Fit and apply our estimator; `in_full`, with every other operation too."""
     job, case = JOBS[name], _load(folder)
     with opened(interface, case, folder) as given:
+        model = job.ours(case.X.shape[1]).set_params(engine=given.engine)
+        if interface == CLUSTER:
+            model.fit(given.X, given.y)  # New workers must first load the code.
         if given.convert:
             yield "convert", _timed(given.convert)[0]
         if interface == COMMAND_LINE:
             yield from _commands(job, case, given, folder)
             return
-        model = job.ours(case.X.shape[1]).set_params(engine=given.engine)
-        if interface == CLUSTER:
-            model.fit(given.X, given.y)  # New workers must first load the code.
         yield "fit", _fitted(job, case, lambda: job.estimate(model.fit(given.X, given.y)))
         yield "apply", _timed(lambda: _computed(getattr(model, job.apply)(given.X)))[0]
         if in_full and hasattr(model, "flag_outliers"):
@@ -92,12 +92,12 @@ def _load(folder):
     return pickle.loads((folder / "case.pickle").read_bytes())
 
 
-def _timed(call, time_limit=TIME_LIMIT_S):
-    return measure(call, MOST_REPEATS, BUDGET_S, time_limit)
+def _timed(call):
+    return measure(call, MOST_REPEATS, BUDGET_S, TIME_LIMIT_S)
 
 
 def _fitted(job, case, fit, time_limit=TIME_LIMIT_S):
-    result, estimate = _timed(fit, time_limit)
+    result, estimate = measure(fit, MOST_REPEATS, FIT_BUDGET_S, time_limit)
     result.values["error"] = error_of(job, case, estimate)
     return result
 
