@@ -118,9 +118,7 @@ def _linear(shape, strength, share):
 def _population(shape, rng, decades):
     """Return uncorrelated sources of variance 1, the matrix that mixes them, and the means."""
     n, p, _ = shape
-    # No loading is near zero, so the leading components stand clear even among two columns.
-    size = n_components(p), p
-    factors = rng.choice([-1, 1], size) * rng.uniform(0.7, 1.3, size)
+    factors = rng.standard_normal((n_components(p), p))
     neighbours = 0.5 ** np.abs(np.subtract.outer(np.arange(p), np.arange(p)))
     units = 10 ** rng.uniform(-decades / 2, decades / 2, p)
     mixing = np.linalg.cholesky(2 * factors.T @ factors + neighbours).T * units
