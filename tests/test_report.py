@@ -115,6 +115,18 @@ def test_a_plain_fit_and_a_fit_on_categories_alone_get_a_page(report):
     assert "Residuals against fitted values" in page
 
 
+def test_a_model_of_unnamed_columns_is_compared_by_position(tmp_path):
+    X, y = line(300)
+    pd.DataFrame(X, columns=["u", "v"]).assign(y=y).to_csv(tmp_path / "data.csv", index=False)
+    write_report(qf.RobustRegression().fit(X, y), tmp_path / "report.html", tmp_path / "data.csv")
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert f"<td>{least_squares(X, y)[1]:.5g}</td></tr>" in page
+
+
+def test_more_columns_than_rows_still_get_an_outlier_map(report):
+    assert "Outlier map" in report(qf.RobustRegression(alpha=1.0), *line(30, np.ones(40)))
+
+
 def test_a_damaged_file_is_named_and_the_rest_reported(report, tmp_path):
     for station, rows in FLEET.table.groupby("station"):
         rows.drop(columns="station").to_parquet(tmp_path / f"{station}.parquet")

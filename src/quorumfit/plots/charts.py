@@ -1,21 +1,21 @@
 """What each diagnostic shows. Nothing here draws."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from scipy.special import chdtri
 
-from quorumfit.contracts import Floats, QuorumWarning
+from quorumfit.contracts import Floats
 from quorumfit.estimators.cloud_summary import component_names
 from quorumfit.estimators.coefficients import term_names
-from quorumfit.estimators.covariance import RobustCovariance
+from quorumfit.models.linear.shells import agreed_limit
 from quorumfit.plots.digest import Digest, Sample
 from quorumfit.plots.figures import BAD, GOOD, Axis, Chart, Marks, shortened
 from quorumfit.plots.rows import kind_of, on_blocks
 
-_MAX_BARS, _MAX_TERMS, _ROWS_FOR_DISTANCES = 16, 10, 4_000
+_MAX_BARS, _MAX_TERMS, _ROWS_A_COLUMN = 16, 10, 5
+_FARTHEST = 1e60  # in scales, so that squares stay finite
 
 _Measure = tuple[str, Callable[[Sample], Any], Sequence[float]]  # a label, the values, the rules
 
@@ -41,9 +41,10 @@ def outlier_map(model: Any, rows: Digest) -> Chart:
             [model.orthogonal_cutoff_],
         )
     elif kind == "regression":
-        across, up = _leverage(rows), _residual(model)
+        across, up = _leverage(model, rows), _residual(model)
     else:
-        across, up = _leverage(rows), ("Doubt in the label", lambda s: s.scores, [model.cutoff_])
+        across = _leverage(model, rows)
+        up = ("Doubt in the label", lambda s: s.scores, [model.cutoff_])
     return _scatter("Outlier map", rows, across, up)
 
 
@@ -156,17 +157,34 @@ def _residual(model: Any) -> _Measure:
     return "Residual, in scales", signed, [-model.cutoff_, model.cutoff_]
 
 
-def _leverage(rows: Digest) -> _Measure:
-    """Measure the numeric features by a robust covariance, fitted on some of the rows."""
-    numbers = (rows.inliers if len(rows.inliers) else rows.outliers).block.numbers
-    if not numbers.shape[1]:
+def _leverage(model: Any, rows: Digest) -> _Measure:
+    """Measure the numeric features by the covariance of the inliers within the leverage guard."""
+    numbers, fit = (rows.inliers or rows.outliers).block.numbers, model._fit
+    n_rows, n_numbers = numbers.shape
+    if not n_numbers:
         raise NothingToPlot("An outlier map needs a numeric feature. Plot the residuals instead.")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", QuorumWarning)
-        cloud = RobustCovariance(n_shards=1).fit(numbers[:_ROWS_FOR_DISTANCES])
-    cutoff = float(np.sqrt(chdtri(max(cloud.rank_, 1), 0.025)))
-    label = "Robust distance of the features"
-    return label, lambda sample: np.sqrt(cloud.mahalanobis(sample.block.numbers)), [cutoff]
+    center = np.quantile(numbers, 0.5, axis=0, method="nearest")
+    scale = fit.linear.scale if kind_of(model) == "regression" else fit.frame.scale
+
+    def standardized(cells: Any) -> Floats:
+        with np.errstate(over="ignore"):
+            return ((cells.astype(np.float64) - center) / scale).clip(-_FARTHEST, _FARTHEST)
+
+    z = standardized(numbers)
+    lengths = np.square(z).sum(axis=1)
+    near = z[lengths <= agreed_limit([lengths], np.ones(1), n_numbers)]
+    # Too few rows for a covariance leave each column to be measured alone.
+    whitener, rank = None, n_numbers
+    if n_rows >= _ROWS_A_COLUMN * n_numbers:
+        variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(near.T)))
+        live = variances > 1e-10 * max(variances[-1], 1)
+        whitener, rank = axes[:, live] / np.sqrt(variances[live]), max(int(live.sum()), 1)
+
+    def distances(sample: Sample) -> Floats:
+        offsets = standardized(sample.block.numbers) - near.mean(axis=0)
+        return np.linalg.norm(offsets if whitener is None else offsets @ whitener, axis=1)
+
+    return "Robust distance of the features", distances, [float(np.sqrt(chdtri(rank, 0.025)))]
 
 
 def _scatter(title: str, rows: Digest, across: _Measure, up: _Measure) -> Chart:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 import quorumfit as qf
-from quorumfit.contracts import QuorumError, TooFewRows
+from quorumfit.contracts import QuorumError
 from quorumfit.data.files import Files
 from quorumfit.data.schema import Column
 from quorumfit.estimators.summary import Summary, format_number
@@ -100,7 +100,7 @@ def _charts(model: Any, rows: Digest) -> Iterator[Chart]:
     if len(model.shards_) > 1:
         makers += [lambda: charts.outlier_share(model), lambda: charts.shard_estimates(model)]
     for make in makers:
-        with suppress(charts.NothingToPlot, TooFewRows):
+        with suppress(charts.NothingToPlot):
             yield make()
 
 

@@ -114,7 +114,10 @@ def _largest_change(model: Any, plain: Any) -> str:
 def plain_estimates(model: Any, plain: Any) -> Any:
     """Return the plain fit's coefficients, in the order of the model's summary."""
     ours, theirs = model.summary().table.index, plain.summary().table.estimate
-    return (theirs if theirs.index.equals(ours) else theirs.reindex(ours)).to_numpy()
+    by_position = theirs.index.equals(ours) or (
+        not model.schema_.named and len(theirs) == len(ours)
+    )
+    return (theirs if by_position else theirs.reindex(ours)).to_numpy()
 
 
 def _recoded(block: Block, model: Any, plain: Any) -> Block:
