@@ -35,6 +35,20 @@ def test_error_is_near_the_oracles(shape, kind, placement, fraction, limit):
     assert error_ratio(cases, fit) <= limit
 
 
+@pytest.mark.parametrize(
+    ("shape", "kind", "placement", "fraction"),
+    [
+        ((30_000, 26, 15), "mirror", "majority", 0.45),
+        ((20_000, 5, 10), "cluster", "majority", 0.45),  # The cluster lies at the medians.
+        ((6_000, 20, 100), "cluster", "even", 0.4),  # Three rows a coefficient on each shard.
+        ((6_000, 20, 100), "vertical", "even", 0.4),
+    ],
+)
+def test_awkward_shapes_do_not_break_it(shape, kind, placement, fraction):
+    cases = (datasets.regression(*shape, fraction, kind, placement, seed) for seed in (1, 3))
+    assert error_ratio(cases, fit) <= 1.25
+
+
 def test_clean_data_costs_almost_no_efficiency():
     cases = (datasets.regression(20_000, 20, 10, 0.0, seed=seed) for seed in range(5))
     assert error_ratio(cases, fit) <= 1.05

@@ -6,6 +6,7 @@ disagreement is beyond chance, large enough to matter, and far beyond that of a 
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy.special import chdtri
@@ -70,7 +71,7 @@ class Jury:
 
     def limits(self, statistics: Floats) -> Floats:
         """Return the largest statistic with which each shard still agrees."""
-        voice = self._voice()
+        voice = self.voice
         typical = max(float(weighted_median(self._excess(statistics), voice)), 0.0)
         n_witnesses = max(voice.sum() ** 2 / (voice @ voice) / 2, 1.0)
         negligible = max(_NEGLIGIBLE, _NEGLIGIBLE_FOR_ONE_WITNESS / n_witnesses)
@@ -89,7 +90,9 @@ class Jury:
         """Return how far each shard lies from the estimate, in noise scales."""
         return np.sqrt(np.maximum(statistics - self.dof, 0) / np.maximum(self.size, 1))
 
-    def _voice(self) -> Floats:
+    @cached_property
+    def voice(self) -> Floats:
+        """The say of the witnesses."""
         voice = self.say * self.sound
         return voice if voice.any() else self.say
 
@@ -104,7 +107,7 @@ class Jury:
         return float(weights @ excess - 2 * np.sqrt(2 * self.dof @ weights**2))
 
     def _quiet_half(self, statistics: Floats) -> Flags:
-        voice, loudness = self._voice(), (statistics - self.dof) / np.maximum(self.size, 1)
+        voice, loudness = self.voice, (statistics - self.dof) / np.maximum(self.size, 1)
         order = np.argsort(loudness, kind="stable")
         before = np.cumsum(voice[order]) - voice[order]
         half = np.zeros(len(voice), dtype=bool)

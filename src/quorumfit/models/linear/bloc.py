@@ -6,7 +6,7 @@ from scipy.special import expit
 from quorumfit.contracts import Flags, Floats
 
 _FEWEST_SHARDS = 8
-#: A bloc holds at least this share of the say, and is likelier by this much than mere variety.
+#: A bloc holds at least this share of the shards, and is likelier by this much than mere variety.
 _LEAST_SHARE, _LEAST_EVIDENCE = 0.15, 1.0
 #: Choosing the direction that spreads the shards most also inflates the noise along it.
 _NOISE = 1.2
@@ -23,7 +23,7 @@ def widest_direction(pulls: Floats) -> Floats | None:
     return directions[:, -1] if spreads[-1] > edge * (1 + n_shards ** (-2 / 3)) else None
 
 
-def find_bloc(offsets: Floats, variances: Floats, say: Floats) -> Flags:
+def find_bloc(offsets: Floats, variances: Floats, voice: Floats) -> Flags:
     """Flag the lesser of two camps, if two camps explain the offsets better than one wide one.
 
     Within each camp only noise may part the shards, so sites that differ in all manner of ways
@@ -45,5 +45,5 @@ def find_bloc(offsets: Floats, variances: Floats, say: Floats) -> Flags:
     is_tight = np.mean(precisions * (centred - np.where(members > 0.5, *means[::-1])) ** 2) < 1.5
     if not is_tight or (in_camps - in_one).sum() < _LEAST_EVIDENCE:
         return nobody
-    bloc = members > 0.5 if say @ members < say.sum() / 2 else members < 0.5
-    return bloc if _LEAST_SHARE <= say @ bloc / say.sum() < 0.5 else nobody
+    bloc = members > 0.5 if voice @ members < voice.sum() / 2 else members < 0.5
+    return bloc if bloc.mean() >= _LEAST_SHARE and 2 * voice @ bloc < voice.sum() else nobody

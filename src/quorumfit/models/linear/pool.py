@@ -65,10 +65,10 @@ class Pool:
 
         kept = jury.agreeing(measure, appeal)
         if seeks_bloc:
-            kept &= ~free._bloc(kept & (jury.size > 0), jury.say, variances)
+            kept &= ~free._bloc(kept & (jury.size > 0), jury.voice, variances)
         return kept, jury.offsets(measure(kept))
 
-    def _bloc(self, kept: Flags, say: Floats, variances: Floats) -> Flags:
+    def _bloc(self, kept: Flags, voice: Floats, variances: Floats) -> Flags:
         bloc = np.zeros(len(kept), dtype=bool)
         if not kept.any():
             return bloc
@@ -81,6 +81,6 @@ class Pool:
             along = whitener @ direction
             stiffness = np.maximum((self.grams @ along)[kept] @ along, 1e-12)
             bloc[kept] = find_bloc(
-                pulls @ along / stiffness, variances[kept] / stiffness, say[kept]
+                pulls @ along / stiffness, variances[kept] / stiffness, voice[kept]
             )
         return bloc

@@ -64,6 +64,13 @@ class Terms:
         design.multiply(chunk.z, chunk.codes, self.starts, theta.copy(), out)
         return out
 
+    def multiply_many(self, chunk: Chunk, thetas: Floats) -> Floats:
+        """Like `multiply`, for each row of `thetas`."""
+        products = thetas[:, : chunk.z.shape[1]] @ chunk.z.T
+        for start, codes in zip(self.starts, chunk.codes.T, strict=True):
+            products += thetas[:, start + codes]
+        return products
+
     def add_transposed(self, chunk: Chunk, values: Floats, out: Floats) -> None:
         """Add designᵀ @ values to out."""
         design.add_transposed(chunk.z, chunk.codes, self.starts, values, out)

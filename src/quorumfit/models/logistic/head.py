@@ -48,7 +48,7 @@ class Head:
         return parameters[-self.n_classes :]
 
     def predictors(self, chunk: Chunk, parameters: Floats) -> Floats:
-        return np.array([self.terms.multiply(chunk, theta) for theta in self.thetas(parameters)])
+        return self.terms.multiply_many(chunk, self.thetas(parameters))
 
     def labels(self, chunk: Chunk) -> np.ndarray:
         return chunk.targets[:, self.column].astype(np.intp)

@@ -104,8 +104,11 @@ class Majority:
         loss = self.loss(ordered, weights)
         if self.plenty == 0 or loss == 0:
             return loss
-        inliers = inlier_scale(ordered, weights.cumsum() - weights / 2, loss)
-        return float(max(inliers, loss / 3) ** self.plenty * loss ** (1 - self.plenty))
+        # Outliers inflate the loss up to twofold, and a search from above would take them in.
+        inliers = inlier_scale(ordered, weights.cumsum() - weights / 2, loss / 2)
+        return float(
+            min(max(inliers, loss / 3), 1.1 * loss) ** self.plenty * loss ** (1 - self.plenty)
+        )
 
 
 def rounding_growth(leverage: Floats) -> Floats:

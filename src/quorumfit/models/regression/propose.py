@@ -50,12 +50,12 @@ class Propose:
             nothing = np.zeros((n_terms + 2, n_terms))
             return Proposal(nothing[0], nothing[2:], nothing[:2], 0.0, 0.0, np.empty(0), 0, 0.0)
         sample, quantiles = guard(sample, problem.max_outliers > 0)
-        whole = search = _Search(problem, sample)
+        whole = search = _Search(problem, sample, self.n_shards)
         if len(sample.z) > 2 * self.search_size:
             rng = np.random.default_rng(problem.sampler.seed)
             rows = rng.choice(len(sample.z), self.search_size, replace=False)
-            search = _Search(problem, sample.take(rows))
-        rivals, loss = search.best_two(self.n_shards)
+            search = _Search(problem, sample.take(rows), self.n_shards)
+        rivals, loss = search.best_two()
         theta, gram, scale = whole.polish(rivals[0])
         return Proposal(theta, gram / n_sampled, rivals, loss, scale, quantiles, n_sampled, density)
 
@@ -87,8 +87,8 @@ class _Fits:
 class _Search:
     """Concentration steps on one sample."""
 
-    def __init__(self, problem: Problem, sample: Chunk) -> None:
-        self._problem, self._sample = problem, sample
+    def __init__(self, problem: Problem, sample: Chunk, n_shards: int) -> None:
+        self._problem, self._sample, self._n_shards = problem, sample, n_shards
         self._y = np.ascontiguousarray(sample.targets[:, 0])
         n_rows, n_terms = len(self._y), len(problem.terms)
         self._ones = np.ones(n_rows)
@@ -98,17 +98,22 @@ class _Search:
         self._least_squares = self._start(self._ones[None])
         self._step(self._least_squares, 1, radius=np.inf)
         n_free = problem.terms.freedom(mirror(self._gram), penalty)
+        self._n_free = n_free
+        if n_shards > 1:
+            # Sparing a row for each parameter would cost a small shard its breakdown point. It
+            # may overfit instead, since other shards' rows will judge the result.
+            n_free = max(2.6 * n_free - n_rows, 0)
         self._majority = Majority(n_rows, n_free, problem.max_outliers)
 
-    def best_two(self, n_shards: int) -> tuple[Floats, float]:
+    def best_two(self) -> tuple[Floats, float]:
         """Return the best S-estimate and its rival, and the loss of the first."""
         if not self._majority.lost:
             return self._least_squares.thetas[[0, 0]], float(self._losses(self._least_squares)[0])
-        scouts = self._start(np.vstack([self._halves(), self._subsets(n_shards)]))
+        scouts = self._start(np.vstack([self._halves(), self._subsets()]))
         radii = self._step(scouts, _SCOUTING_STEPS)
         scouts = scouts.take(np.argsort(radii, kind="stable")[:5])
         # A tiny table's S-scale is the final one, so more starts go on, and to more digits.
-        is_final = n_shards == 1 and self._majority.plenty < 1
+        is_final = self._n_shards == 1 and self._majority.plenty < 1
         n_finalists, tolerance = (5, 1e-9) if is_final else (1, 3e-3)
         best = scouts.take(np.argsort(self._losses(scouts), kind="stable")[:n_finalists])
         self._step(best, 200, tolerance)
@@ -148,13 +153,13 @@ class _Search:
             ]
         )
 
-    def _subsets(self, n_shards: int) -> Floats:
+    def _subsets(self) -> Floats:
         """Random starts of as many rows as parameters, which tiny data needs."""
-        n_rows, size = len(self._y), int(np.ceil(self._majority.n_free))
+        n_rows, size = len(self._y), int(np.ceil(self._n_free))
         if size > _MAX_TERMS_FOR_SUBSETS or size == 0:
             return np.empty((0, n_rows))
         # Seven times 2^size subsets miss a clean one once in a thousand, at half outliers.
-        count = min(7 * 2**size, _MAX_SUBSETS, _SUBSET_BUDGET // n_rows) // n_shards
+        count = min(7 * 2**size, _MAX_SUBSETS, _SUBSET_BUDGET // n_rows) // self._n_shards
         if count == 0:
             return np.empty((0, n_rows))
         lots = np.random.default_rng(self._problem.sampler.seed).random((count, n_rows))

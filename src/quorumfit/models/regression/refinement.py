@@ -112,10 +112,10 @@ class Refinement:
     def _tolerance(self, rank: int) -> float:
         """Return the error, in scales, at which to stop: 1% of the standard error.
 
-        A lone shard's rounds are cheap, so it goes on for as long as rounding allows.
+        A lone shard's rounds are cheap, so it goes on to many more digits.
         """
         rounding = 1e-4 * self._problem.resolution(self.estimate.theta) / self.estimate.scale
-        return max(1e-9 if self._is_alone else 0.01 * np.sqrt(rank / self.n_rows), rounding)
+        return max(3e-8 if self._is_alone else 0.01 * np.sqrt(rank / self.n_rows), rounding)
 
     def _judge(self, pool: Pool) -> None:
         is_exact = self._problem.is_exact(self.estimate.theta, self.estimate.scale)

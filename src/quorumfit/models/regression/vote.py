@@ -4,25 +4,25 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quorumfit.contracts import Answers, Floats, Shard
+from quorumfit.contracts import Answers, Flags, Floats, Shard
 from quorumfit.models.linear.fusion import Estimates
 from quorumfit.models.regression.problem import Majority, Problem
 from quorumfit.models.regression.propose import Proposal
-from quorumfit.models.sampling import capped, say
+from quorumfit.models.sampling import capped
 from quorumfit.models.screens import require, require_finite
 from quorumfit.numerics.quantiles import sketch
 
-_N_OWN_FITS = 8
-_N_RIVALS = 3
+_N_FUSED, _N_OWN_FITS, _N_RIVALS = 3, 8, 3
 #: The vote is too coarse to show that a fused estimate is the more precise, so that gets a start.
 _FUSED_HANDICAP = 0.97
-_N_FUSED = 3
+#: With half of the rows lost, a right fit's loss is still less than this many times any other's.
+_OUTVOTED = 2.0
 
 
 def nominate(estimates: Estimates, proposals: list[Proposal], fusion: str) -> Floats:
     """Return the fused estimates, then some shards' own fits and rivals, from near to far."""
     if len(proposals) == 1:
-        return np.vstack([proposals[0].theta] * _N_FUSED + [proposals[0].rivals])
+        return np.vstack([proposals[0].theta, proposals[0].rivals])
     median = estimates.median()
     informed = estimates.informed_median(median)
     plain = median if fusion == "median" else estimates.mean()
@@ -41,11 +41,17 @@ def nominate(estimates: Estimates, proposals: list[Proposal], fusion: str) -> Fl
 
 
 @dataclass(frozen=True)
-class Ballot:
-    """How closely each candidate fits one shard's rows within the guard."""
+class Poll:
+    """How closely each candidate fits some of one shard's rows."""
 
     sizes: Floats  # (n_candidates, count): quantiles of the absolute residuals
     density: float
+
+
+@dataclass(frozen=True)
+class Ballot:
+    near: Poll  # of the rows within the leverage guard
+    far: Poll
 
 
 @dataclass(frozen=True)
@@ -59,18 +65,24 @@ class Vote:
 
     def __call__(self, shard: Shard) -> Ballot:
         sample, density = self.problem.sampler.draw(shard, self.problem.frame)
-        near = sample.leverage <= self.limit
-        residuals = np.array([self.problem.residuals(sample, theta) for theta in self.candidates])
-        sizes = np.sort(np.abs(residuals[:, near]))
-        share = float(near.mean()) if len(near) else 0.0
-        return Ballot(sketch(sizes.T, self.n_quantiles).T, density * share)
+        fitted = self.problem.terms.multiply_many(sample, self.candidates)
+        sizes, near = np.abs(sample.targets[:, 0] - fitted), sample.leverage <= self.limit
+
+        def poll(rows: Flags) -> Poll:
+            ordered = np.sort(sizes[:, rows])
+            share = ordered.shape[1] / max(len(rows), 1)
+            return Poll(sketch(ordered.T, self.n_quantiles).T, density * share)
+
+        return Ballot(poll(near), poll(~near))
 
     def screen(self, answer: Ballot, n_rows: int | None) -> None:
-        sizes = answer.sizes
-        self.problem.sampler.screen(answer.density)
-        require_finite(sizes, (len(self.candidates), min(sizes.shape[1], self.n_quantiles)), "vote")
-        require((np.diff(sizes, prepend=0.0) >= 0).all(), "its losses are out of order")
-        require(sizes.size or not answer.density, "it claims weight without rows")
+        self.problem.sampler.screen(answer.near.density + answer.far.density)
+        for poll in (answer.near, answer.far):
+            sizes, count = poll.sizes, min(poll.sizes.shape[1], self.n_quantiles)
+            require_finite(sizes, (len(self.candidates), count), "vote")
+            require(poll.density == 0 or (count and poll.density > 0), "its weight is impossible")
+            is_ordered = (sizes[:, 1:] >= sizes[:, :-1]).all() and sizes.min(initial=0) >= 0
+            require(is_ordered, "its losses are out of order")
 
 
 @dataclass(frozen=True)
@@ -83,30 +95,53 @@ class Result:
     s_scale: float  # the least of any candidate
 
 
+class _Count:
+    """Polls pooled into one distribution of residual sizes for each candidate."""
+
+    def __init__(
+        self, polls: list[Poll], voices: Floats, majority: Majority, floors: Floats
+    ) -> None:
+        sizes = np.concatenate([poll.sizes for poll in polls], axis=1)
+        counts = np.array([poll.sizes.shape[1] for poll in polls])
+        shares = voices * (majority.n_rows / voices.sum()) / np.maximum(counts, 1)
+        order = np.argsort(sizes)
+        ordered, weights = (
+            np.take_along_axis(sizes, order, axis=1),
+            np.repeat(shares, counts)[order],
+        )
+        self.samples = list(zip(ordered, weights, strict=True))
+        losses = np.array([majority.loss(*sample) for sample in self.samples])
+        self.losses = np.where(losses > floors, losses, floors.min())
+
+
 def count(vote: Vote, ballots: Answers[Ballot], majority: Majority) -> Result:
     """Pool the ballots by rows, and elect the candidate with the least loss."""
-    sizes = np.concatenate([ballot.sizes for ballot in ballots.values], axis=1)
-    counts = np.array([ballot.sizes.shape[1] for ballot in ballots.values])
-    order = np.argsort(sizes)
-    ordered = np.take_along_axis(sizes, order, axis=1)
     floors = np.array([vote.problem.resolution(theta) for theta in vote.candidates])
+    near, far = [one.near for one in ballots.values], [one.far for one in ballots.values]
+    densities = np.array([[poll.density for poll in polls] for polls in (near, far)])
 
-    def tally(voices: Floats) -> tuple[Floats, Floats]:
-        shares = voices * (majority.n_rows / voices.sum()) / np.maximum(counts, 1)
-        weights = np.repeat(shares, counts)[order]
-        losses = np.array([majority.loss(*pair) for pair in zip(ordered, weights, strict=True)])
-        losses = np.where(losses > floors, losses, floors.min())
-        losses[:_N_FUSED] *= _FUSED_HANDICAP
-        return losses, weights
+    def tally(voices: Floats) -> tuple[Floats, list[tuple[Floats, Floats]]]:
+        guarded = _Count(near, voices[0], majority, floors)
+        losses, samples = guarded.losses, guarded.samples
+        if voices[1].any():
+            # A tight cluster can make the good rows look far out, and so win among the near ones.
+            overall = _Count(near + far, voices.ravel(), majority, floors)
+            for c in np.flatnonzero(_OUTVOTED * overall.losses < losses):
+                losses[c], samples[c] = overall.losses[c], overall.samples[c]
+            losses[overall.losses > _OUTVOTED * overall.losses.min()] = np.inf
+        losses[: 1 if len(near) == 1 else _N_FUSED] *= _FUSED_HANDICAP
+        return losses, samples
 
-    losses, weights = tally(say(ballots))
+    voices = densities * ballots.n_rows
+    losses, samples = tally(voices)
     if not ballots.verified:
         # Shards that overstate their size can carry the vote by rows, but not the one by shards.
-        by_shards, capped_weights = tally(capped(say(ballots)))
+        totals = voices.sum(axis=0)
+        by_shards, recounted = tally(voices * capped(totals) / np.maximum(totals, 1e-300))
         if by_shards[losses.argmin()] > 1.2 * by_shards.min():
-            losses, weights = by_shards, capped_weights
+            losses, samples = by_shards, recounted
     best = int(losses.argmin())
-    pairs = zip(ordered, weights, strict=True)
-    s_scale = min(majority.s_scale(*pair) for pair in pairs) if majority.plenty < 1 else 1.0
-    scale = majority.scale(ordered[best], weights[best])
-    return Result(vote.candidates[best], float(losses[best]), scale, s_scale)
+    s_scale = min(majority.s_scale(*sample) for sample in samples) if majority.plenty < 1 else 1.0
+    return Result(
+        vote.candidates[best], float(losses[best]), majority.scale(*samples[best]), s_scale
+    )
