@@ -80,6 +80,15 @@ class Strike:
         return compute()
 
 
+@dataclass
+class Together:
+    first: Strike
+    second: Strike
+
+    def __call__(self, compute, key, turn):
+        return self.first(lambda: self.second(compute, key, turn), key, turn)
+
+
 class Bomb:
     def __reduce__(self):
         return int, ("not a number",)

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from faults import GARBLES, Garble, Strike, error, oracle_error, sabotage
+from faults import GARBLES, Garble, Strike, Together, error, oracle_error, sabotage
 from numpy.testing import assert_allclose
 
 import quorumfit as qf
@@ -69,12 +69,6 @@ def test_a_hung_task_is_late_and_leaves_nothing_to_wait_for(engine, monkeypatch,
     assert error(model, CASE) < 1.25 * oracle_error(CASE, np.delete(range(K), 3))
 
 
-def test_a_killed_child_changes_nothing(pool, expected, monkeypatch, tmp_path):
-    sabotage(monkeypatch, Strike("kill", 3, 2, tmp_path / "pid"))
-    with pytest.warns(qf.QuorumWarning, match="1 worker died"):
-        assert_allclose(fit(engine=pool).coef_, expected.coef_, rtol=0, atol=1e-8)
-
-
 def test_a_shard_that_kills_each_child_costs_only_itself(pool, monkeypatch):
     sabotage(monkeypatch, Strike("kill", 3))
     with pytest.warns(qf.QuorumWarning):
@@ -90,6 +84,16 @@ def test_a_frozen_child_changes_nothing(pool, expected, monkeypatch, tmp_path):
     finally:
         os.kill(int((tmp_path / "pid").read_text()), signal.SIGCONT)
     assert_allclose(model.coef_, expected.coef_, rtol=0, atol=1e-8)
+
+
+def test_a_killed_child_and_its_slow_successor_change_nothing(
+    pool, expected, monkeypatch, tmp_path
+):
+    kill, slow = Strike("kill", 3, 2, tmp_path / "killed"), Strike("hang", 5, 3, tmp_path / "slow")
+    sabotage(monkeypatch, Together(kill, slow))
+    with pytest.warns(qf.QuorumWarning, match="1 worker died"):
+        assert_allclose(fit(engine=pool, timeout=1.5).coef_, expected.coef_, rtol=0, atol=1e-8)
+    assert (tmp_path / "slow").exists()
 
 
 def test_without_a_majority_the_causes_are_listed(monkeypatch):

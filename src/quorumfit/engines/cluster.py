@@ -27,6 +27,7 @@ _POLL_SECONDS = 0.2
 _BUDGET_SECONDS = 1.0  # A worker reports this often, which paces progress and Ctrl-C.
 _ORDER_BYTES = 2**23
 _NO_WORKER_SECONDS = 60.0
+_INFANCY_SECONDS = 1.0  # Dask does not restart a worker that dies just after its start.
 
 
 @dataclass
@@ -35,6 +36,7 @@ class _Worker:
     n_threads: int
     desk: Any  # a Dask future
     since: float  # when it was asked for its desk, or given its order
+    first_seen: float = field(default_factory=time.monotonic)
     holds: dict[int, Any] = field(default_factory=dict)
     keys: list[int] = field(default_factory=list)  # the shards of the order in flight
     order: Future[Report] | None = None
@@ -221,7 +223,8 @@ class ClusterEngine:
     def _dispatch(self, worker: _Worker, queue: list[int], round_: _Round) -> None:
         self._first_ready = min(self._first_ready, time.monotonic())
         queue = [key for key in queue if key not in round_.replies]
-        queue = [key for key in queue if key not in self._losses.suspects] or queue[:1]
+        is_settled = time.monotonic() > worker.first_seen + _INFANCY_SECONDS
+        queue = [key for key in queue if key not in self._losses.suspects] or queue[:is_settled]
         packed: dict[int, bytes | None] = {}
         n_bytes = 0
         for key in queue:
@@ -267,7 +270,7 @@ class ClusterEngine:
                 worker.holds.clear()
             worker.order, worker.keys = None, []
             self._losses.suspects.difference_update(replies)
-            round_.settle(replies)
+            round_.settle({k: r for k, r in replies.items() if not self._losses.excuses(k, r)})
 
     def _futures(self, shard: Any) -> list[Any]:
         keys = [key for inputs in slots_of(shard) for key in inputs]

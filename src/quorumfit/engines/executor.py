@@ -88,9 +88,10 @@ class ExecutorEngine:
             for _ in shards:
                 wait = job.timeout and patience(job.timeout) + self._cold * STARTUP_SECONDS
                 future = done.get(timeout=wait)
-                replies[futures[future]] = _reply(future)
-                self._cold = False
-                on_reply()
+                key, reply, self._cold = futures[future], _reply(future), False
+                if not self._losses.excuses(key, reply):
+                    replies[key] = reply
+                    on_reply()
         except BrokenExecutor:
             return "died"
         except Empty:

@@ -24,6 +24,7 @@ class Losses:
         self.suspects: set[int] = set()
         self.convicted: dict[int, Reply] = {}
         self._workers: Counter[Loss] = Counter()
+        self._excused: set[int] = set()
 
     def record(self, keys: Collection[int], loss: Loss) -> dict[int, Reply]:
         """Note the loss of a worker that had these shards. Return the replies that it settles."""
@@ -35,6 +36,13 @@ class Losses:
         verdict = dict.fromkeys(keys, killed if loss == "died" else Reply("late"))
         self.convicted |= verdict
         return verdict
+
+    def excuses(self, key: int, reply: Reply) -> bool:
+        """Excuse one lateness after a loss, since the new worker has yet to load its kernels."""
+        if reply.status != "late" or not self._workers or key in self._excused:
+            return False
+        self._excused.add(key)
+        return True
 
     def notes(self) -> list[str]:
         """Say how many workers were lost."""
