@@ -56,7 +56,7 @@ def main():
     parser.add_argument("--partitions", type=int, default=50)
     options = parser.parse_args()
     shape = options.rows, options.features, options.partitions
-    # ADMM is dask-ml's default solver, and L-BFGS a much quicker one.
+    # ADMM is dask-ml's default solver. L-BFGS is tried too, so that the quicker one counts.
     runs = [("quorumfit", 2), ("quorumfit", 1), ("dask-ml, lbfgs", 2), ("dask-ml, admm", 2)]
     results = [run_python(fitting, *run, *shape, repeats=4, time_limit=180) for run in runs]
     rows = [
