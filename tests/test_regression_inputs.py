@@ -139,13 +139,14 @@ def test_a_cell_of_1e300_is_one_outlier(n_rows, slopes):
 
 
 @pytest.mark.parametrize("n_rows", [300, 40_000])
-@pytest.mark.parametrize("feature", ["normal", "weak", "dummy", "mostly zero"])
+@pytest.mark.parametrize("feature", ["normal", "weak", "idle", "dummy", "mostly zero"])
 def test_a_code_for_missing_in_a_fifth_of_the_cells(n_rows, feature):
     X, y = line(n_rows)
     rng = np.random.default_rng(3)
     x, slope = {
         "normal": (rng.normal(50, 10, n_rows), 0.3),
         "weak": (rng.normal(0, 1, n_rows), 0.4),
+        "idle": (rng.normal(0, 1, n_rows), 0.0),
         "dummy": (rng.random(n_rows) < 0.15, 2),
         "mostly zero": (rng.exponential(3, n_rows) * (rng.random(n_rows) < 0.1), 1),
     }[feature]
@@ -153,13 +154,14 @@ def test_a_code_for_missing_in_a_fifth_of_the_cells(n_rows, feature):
     expected = least_squares(X[~coded], y[~coded])
     X[coded, 2] = 99_999
     model = fit(X, y)
-    assert_allclose(model.coef_[2], expected[3], rtol=0.05)
+    assert_allclose(model.coef_[2], expected[3], rtol=0.05, atol=0.3 / np.sqrt(n_rows))
     assert model.outlier_mask_[coded].all()
 
 
 @pytest.mark.parametrize("n_rows", [200, 20_000])
-def test_a_far_group_that_follows_the_model_is_used(n_rows):
-    X, y = line(n_rows)
+@pytest.mark.parametrize("seed", range(4))
+def test_a_far_group_that_follows_the_model_is_used(n_rows, seed):
+    X, y = line(n_rows, seed=seed)
     far = np.arange(n_rows) % 5 < 2
     X[far, 0] += 1e4
     y[far] += 2e4

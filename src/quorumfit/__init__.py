@@ -19,7 +19,7 @@ _HOMES = {
     "save": "storage",
     "load": "storage",
 }
-_MODULES = ("datasets", "plots", "theory")
+_MODULES = ("datasets", "plots", "report", "theory")
 
 __all__ = list(_HOMES)
 

@@ -8,8 +8,8 @@ from quorumfit.contracts import Floats
 #: A residual of u scales falls at N_BINS·u / (u + KNEE): finely near zero, and finite for any u.
 N_BINS = 48
 KNEE = 3.0
-#: Past this leverage, a billion scales out, distance earns a row no more benefit of the doubt.
-FARTHEST_DOUBT = 1e18
+#: Past this leverage, a billion scales out, a row is wild and its rounding excuses no more.
+FARTHEST_ROUNDING = 1e18
 
 
 @njit(cache=True, nogil=True, error_model="numpy")
@@ -17,9 +17,8 @@ def weigh(
     residuals: Floats,
     leverage: Floats,
     weights: Floats,
-    variance: float,
-    doubt: float,
-    limit: float,
+    scale: float,
+    resolution: float,
     reach: float,
     edges: Floats,
     trust: Floats,
@@ -29,14 +28,14 @@ def weigh(
 ) -> None:
     """Set each row's weight ψ(r)/r and slope ψ′(r), and add it to the census.
 
-    A residual counts in units of √variance, or of √(variance + doubt·leverage) in a row whose
-    leverage is past `limit`, and not at all beyond `reach`.
+    A residual counts in units of `scale`, or of its rounding error, which is `resolution` at the
+    centre, and not at all beyond `reach`.
     `edges` divide the rows into shells by leverage, each with its `trust` and its row of the
     census. A row is shared between its two nearest bins, so the census is continuous in the data.
     """
     for i in range(len(residuals)):
-        beyond = min(leverage[i], FARTHEST_DOUBT) if leverage[i] > limit else 0.0
-        spread = np.sqrt(variance + doubt * beyond)
+        rounding = resolution**2 * min(leverage[i], FARTHEST_ROUNDING) if weights[i] > 0 else 0.0
+        spread = np.sqrt(rounding) if rounding > scale**2 else scale
         size = abs(residuals[i]) / spread
         t = min(size / reach, 1.0) ** 2
         soft[i] = weights[i] * (1 - t) ** 2

@@ -5,7 +5,7 @@ import numpy as np
 from quorumfit.contracts import Answers, Flags, Floats
 from quorumfit.models.consensus import Jury
 from quorumfit.models.linear.pool import Pool
-from quorumfit.models.linear.terms import Positions, Terms
+from quorumfit.models.linear.terms import Terms
 from quorumfit.models.regression.census import SIZES, weights_of_bins
 from quorumfit.models.regression.sums import CENSUS_SHAPE, Estimate, Summary
 from quorumfit.models.sampling import capped
@@ -27,7 +27,7 @@ class Ledger:
         self._has_gram = np.zeros(n_shards, dtype=bool)
         self._verified = True
         self.census = np.zeros((n_shards, *CENSUS_SHAPE))
-        self.missed = np.zeros((n_shards, n_terms))
+        self._misfits = np.zeros((n_shards, 2, n_terms))
         self.n_rows = np.zeros(n_shards)
         self.lacks_gram = False
 
@@ -49,7 +49,8 @@ class Ledger:
         for shard, summary in zip(summaries.shards, summaries.values, strict=True):
             self.census[shard], self.n_rows[shard] = summary.census, summary.n_rows
             if summary.gram is not None:
-                self._grams[shard], self.missed[shard] = summary.gram, summary.missed
+                self._grams[shard] = summary.gram
+                self._misfits[shard] = summary.missed, summary.stranded
                 self._has_gram[shard] = True
             self.lacks_gram |= not self._has_gram[shard]
             self._age[shard] = 0 if self._has_gram[shard] else np.inf
@@ -96,7 +97,6 @@ class Ledger:
         variances = np.clip(own, 1, 4) * estimate.scale**2 * row_weight
         return Jury(self._dof, size, say, sound), np.where(weight > 0, variances, 1.0)
 
-    def starved(self, kept: Flags, gram: Floats) -> Positions:
-        """Return the terms of which a large part of the rows is rejected."""
-        missed = np.abs(self.missed[kept & self.heard].sum(axis=0))
-        return np.flatnonzero(missed > 0.5 * gram.diagonal())
+    def misfits(self) -> Floats:
+        """Return the summaries' `missed` and `stranded`, pooled."""
+        return self._misfits[self.heard].sum(axis=0)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from quorumfit.contracts import Answers, Flags, Floats, Layout, Outcome, Question, Tally, TooFewRows
+from quorumfit.contracts import Answers, Floats, Layout, Outcome, Question, Tally, TooFewRows
 from quorumfit.models.linear.fusion import Estimates
 from quorumfit.models.linear.shells import GUARDED, agreed_limit
 from quorumfit.models.linear.terms import Terms
@@ -83,7 +83,7 @@ class RegressionModel:
         winner = vote.count(self._vote, ballots, self._majority)
         # Shards too small to fit alone, or sorted by y, have no high-breakdown fit to offer.
         doubtful = self._n_shards > 1 and winner.loss > 3 * self._own_loss
-        tuner = Tuner(self._problem, self._majority, winner.s_scale, self._vagueness, doubtful)
+        tuner = Tuner(self._problem, self._majority, winner.s_scale, doubtful)
         start = self._plain(winner.theta, winner.scale)
         self._refinement = Refinement(self._problem, tuner, start, self._n_shards)
         return self._refinement.question
@@ -137,7 +137,8 @@ class RegressionModel:
         self._limit = agreed_limit(leverages, say, self._layout.n_numbers)
         if not problem.max_outliers:
             self._limit = np.inf
-        self._vagueness = _vagueness(estimates.metric, problem.frame.tied, n_rows)
+        # A slope's error is about 1 / √n scales a scale, or several times that.
+        self._distant = max(self._limit / 2, n_rows / 100)
         self._shard_thetas = np.full((self._n_shards, len(terms)), np.nan)
         self._shard_means, self._shard_spreads = np.zeros((2, self._n_shards, len(terms)))
         able = self._able(heard)
@@ -154,10 +155,9 @@ class RegressionModel:
         return np.array([proposal.n_sampled > least for proposal in proposals])
 
     def _plain(self, theta: Floats, scale: float) -> Estimate:
-        resolution = self._problem.resolution(theta)
+        scale = max(scale, self._problem.resolution(theta))
         reach = STANDARD_REACH if self._majority.lost else _ENDLESS_REACH
-        trust = np.ones(len(GUARDED))
-        return Estimate(theta, max(scale, resolution), resolution**2, reach, self._limit, trust)
+        return Estimate(theta, scale, reach, self._limit, self._distant, np.ones(len(GUARDED)))
 
     def _reason(self, shard: int, tally: Tally, fit: RegressionFit) -> str:
         """Say why a shard is rejected and on which coefficient it disagrees, or nothing."""
@@ -196,10 +196,3 @@ class RegressionModel:
                 "rows each is constant, or a combination of earlier columns."
             )
         return notes
-
-
-def _vagueness(metric: Floats, tied: Flags, n_rows: float) -> float:
-    """Return the variance of the least certain slope, per unit of noise, from the near rows."""
-    share, numbers = max(metric[0, 0], 1e-3), 1 + np.flatnonzero(~tied)
-    variances = metric[numbers, numbers] - metric[numbers, 0] ** 2 / share
-    return 1 / (n_rows * max(variances.min(initial=share), 0.02))

@@ -12,7 +12,7 @@ from quorumfit.contracts import Floats
 from quorumfit.models.frame import Chunk, Frame
 from quorumfit.models.linear.terms import Terms
 from quorumfit.models.sampling import Sampler
-from quorumfit.numerics.biweight import FARTHEST_DOUBT
+from quorumfit.numerics.biweight import FARTHEST_ROUNDING
 from quorumfit.numerics.scales import biweight_radius, inlier_scale, net_radius
 
 #: The biweight's reach, in scales, that is 95% efficient at the normal.
@@ -113,7 +113,7 @@ class Majority:
 
 def rounding_growth(leverage: Floats) -> Floats:
     """Return how much more rounding a row's residual carries than one at the centre."""
-    return np.sqrt(1 + leverage.clip(max=FARTHEST_DOUBT))
+    return np.sqrt(1 + leverage.clip(max=FARTHEST_ROUNDING))
 
 
 def normal_slope(reach: float) -> float:

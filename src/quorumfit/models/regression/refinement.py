@@ -7,15 +7,18 @@ import numpy as np
 
 from quorumfit.contracts import Answers, Floats
 from quorumfit.models.linear.pool import Pool
+from quorumfit.models.linear.shells import GUARDED
 from quorumfit.models.regression.census import outlier_cutoff
 from quorumfit.models.regression.ledger import Ledger
 from quorumfit.models.regression.problem import Problem, normal_slope
 from quorumfit.models.regression.rescue import Rescue
 from quorumfit.models.regression.sums import Estimate, Summarize, Summary
+from quorumfit.models.regression.suspicion import Suspicion
 from quorumfit.models.regression.tuning import Phase, Tuner, regrouped
 from quorumfit.numerics.anderson import Anderson
 
-_MAX_RESCUES = 4
+#: After a step of this many scales, the curvature is no longer what it was.
+_LONG_STEP = 0.15
 #: From this round on a rejected shard stays so, or one on the border could flip for ever.
 _VERDICT_ROUND = 5
 #: About how far, in scales, the fit follows when its scale or reach changes by a factor of e.
@@ -31,8 +34,8 @@ class Refinement:
         self._anderson = Anderson()
         self._is_alone = n_shards == 1
         self._is_robust = tuner.phase is not Phase.SETTLE
-        self._n_steps = self._n_rescues = 0
-        self._tried: set[int] = set()
+        self._suspicion = Suspicion(problem)
+        self._n_steps = 0
         self._last_move = 0.0
         self.kept = np.ones(n_shards, dtype=bool)
         self.offsets = np.zeros(n_shards)  # from the consensus, in scales
@@ -52,8 +55,10 @@ class Refinement:
         if (theta != self.estimate.theta).any():
             self._ledger.forget()
             self._anderson.reset()
-            self._last_move = 0.0
-        self.estimate = replace(self.estimate, theta=theta)
+            self._suspicion.succeeded()
+            self._last_move, self._n_steps = 0.0, 0
+            # The rescued rows must pull at once, or the others would undo the shift.
+            self.estimate = replace(self.estimate, theta=theta, trust=np.ones(len(GUARDED)))
         return self._ask(with_gram=True)
 
     def _ask(self, with_gram: bool) -> bool:
@@ -61,20 +66,26 @@ class Refinement:
         return True
 
     def _step(self, summaries: Answers[Summary], had_gram: bool) -> bool:
-        old, phase, ledger = self.estimate, self._tuner.phase, self._ledger
-        kept_before = self.kept
+        old, phase, ledger, kept_before = self.estimate, self._tuner.phase, self._ledger, self.kept
         ledger.enter(summaries, old)
         pool = ledger.pool(old.theta, normal_slope(old.reach))
         if phase is not Phase.TIGHT:
             self._judge(pool)
         step, factor, gram = pool.step(self.kept)
-        self.weights = pool.weights(self.kept)
         shift = np.sqrt(max(step @ gram @ step, 0) / max(gram[0, 0], 1e-300)) / old.scale
+        if shift > _LONG_STEP and not had_gram:
+            # Rows that the old Gram matrix lacks are pulling, so it says nothing of how far to go.
+            self.kept = kept_before
+            return self._ask(with_gram=True)
+        if shift > max(2 * _LONG_STEP, 0.9 * self._last_move) and self._last_move:
+            step /= (
+                2  # Half a step is about that of reweighted least squares, which never diverges.
+            )
+        self.weights = pool.weights(self.kept)
 
-        counted = self.kept & ledger.fresh
-        census, moved = ledger.census[counted].sum(axis=0), replace(old, theta=old.theta + step)
-        self.estimate = new = self._tuner.next(moved, census, ledger.n_rows[counted].sum(), shift)
-        if phase is Phase.SETTLE and shift < 0.15 and (self.kept == kept_before).all():
+        moved = replace(old, theta=old.theta + step)
+        self.estimate = new = self._tuner.next(moved, ledger, self.kept, shift)
+        if phase is Phase.SETTLE and shift < _LONG_STEP and (self.kept == kept_before).all():
             self.estimate = self._accelerated(old, new, gram)
         else:
             self._anderson.reset()
@@ -82,20 +93,27 @@ class Refinement:
         if phase is Phase.TIGHT:
             return self._ask(with_gram=True)
         self._n_steps += 1
-        if had_gram and (rescue := self._rescue(gram)):
+        is_ready = had_gram and self._is_robust and self._tuner.phase is Phase.SETTLE
+        if is_ready and (rescue := self._suspicion.rescue(self.estimate, gram, *ledger.misfits())):
             self.question = rescue
             return True
 
-        let_in = regrouped(old, new, census)
+        let_in = regrouped(old, new, ledger.census[self.kept & ledger.fresh].sum(axis=0))
         retuned = abs(np.log(new.scale / old.scale)) + abs(np.log(new.reach / old.reach))
         move = shift + _FOLLOWS_TUNING * (retuned + let_in)
         ratio = min(move / self._last_move, 1.0) if self._last_move else 1.0
         self._last_move = move
         if phase is Phase.SETTLE and move * ratio <= self._tolerance(factor.rank):
             return False
-        leap = np.abs(step).max() / old.scale
-        stale = shift > 0.15 or leap > 0.5 or let_in > 0.02 or (ratio > 0.6 and not had_gram)
-        return self._ask(with_gram=stale or ledger.lacks_gram or self._is_alone)
+        return self._ask(
+            with_gram=self._is_alone
+            or ledger.lacks_gram
+            or self._tuner.phase is Phase.NEAR
+            or shift > _LONG_STEP
+            or np.abs(step).max() > 0.5 * old.scale  # A rare level has moved.
+            or let_in > 0.02
+            or (ratio > 0.6 and not had_gram)
+        )
 
     def _accelerated(self, old: Estimate, new: Estimate, gram: Floats) -> Estimate:
         """Extrapolate the fit, its scale and its reach together, since each chases the others."""
@@ -125,26 +143,3 @@ class Refinement:
         if self._n_steps >= _VERDICT_ROUND and (kept & self.kept & self._ledger.fresh).any():
             kept &= self.kept
         self.kept = np.where(self._ledger.heard, kept, self.kept)
-
-    def _rescue(self, gram: Floats) -> Rescue | None:
-        """Ask about the terms whose rows are mostly rejected, or that no fitting row informs."""
-        problem, terms = self._problem, self._problem.terms
-        if self._n_rescues >= _MAX_RESCUES or not self._is_robust:
-            return None
-        first_level = 1 + len(problem.frame.center)
-        starved = [t for t in self._ledger.starved(self.kept, gram) if t not in self._tried]
-        levels = [t for t in starved if t >= first_level]
-        dummies = [t for t in starved if 0 < t < first_level and problem.frame.tied[t - 1]]
-        if levels or dummies:
-            suspects, directions = levels + dummies, np.eye(len(terms))[dummies]
-            limits = np.full(len(dummies), self.estimate.limit)
-        else:
-            factor = terms.factor(gram, 1.0)
-            untried = [alias not in self._tried for alias in factor.aliases]
-            if not any(untried):
-                return None
-            suspects, directions = list(factor.aliases), factor.blind_directions(gram)[untried]
-            limits = np.full(len(directions), np.inf)
-        self._tried.update(suspects)
-        self._n_rescues += 1
-        return Rescue(problem, self.estimate.theta, np.array(levels, np.intp), directions, limits)

@@ -1,10 +1,11 @@
 """Fits a term from its own rows when the start got it so wrong that all of them are rejected.
 
-That happens to rare levels and dummies, which a sample can miss. Reweighting cannot bring them
-back, because rejected rows do not pull.
+That happens to rare levels and dummies, which a sample can miss, and to a group of rows so far
+out that the others cannot foretell it. Reweighting cannot bring them back, because rejected rows
+do not pull.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,89 +18,140 @@ from quorumfit.models.screens import require, require_finite
 _N_QUANTILES = 9
 _MAX_ROWS = 2_000  # that a shard examines for one suspect
 _MAX_SHIFT = 1e120
+#: A cell this many scales out is wild, and joins no group.
+_FARTHEST_CELL = 1e9
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """A direction in which theta may be wrong, and the rows that have a say on it."""
+
+    direction: Floats
+    most_leverage: float = np.inf
+    far_term: int = 0  # if not 0, only the rows that lie far out in this term
+    least_size: float = 0.0  # of their cell there
+    allowance: float = np.inf  # the largest shift that the other rows tolerate
+
+    def rows(self, problem: Problem, chunk: Chunk) -> tuple[Positions, Floats]:
+        """Return the rows concerned, and how much a unit shift moves each one's residual."""
+        gains, cells = (
+            problem.terms.multiply(chunk, self.direction),
+            np.abs(chunk.z[:, self.far_term]),
+        )
+        concerned = (chunk.weights > 0) & (chunk.leverage <= self.most_leverage) & (gains != 0)
+        if self.far_term:
+            concerned &= (cells > self.least_size) & (cells < _FARTHEST_CELL)
+        else:  # Where the terms of a direction cancel, what is left may be rounding.
+            parts = problem.terms.multiply(
+                replace(chunk, z=np.abs(chunk.z)), np.abs(self.direction)
+            )
+            concerned &= np.abs(gains) > 1e-5 * parts + 1e-150
+        return np.flatnonzero(concerned), gains[concerned]
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """For each suspect, the shifts along it that would make its rows fit."""
+    """For each level and suspect, the shifts along it that would make its rows fit."""
 
-    shifts: Floats  # (n_suspects, _N_QUANTILES)
-    gains: Floats  # how much a unit shift moves the residual of the row behind each quantile
-    weights: Floats  # (n_suspects,), of the rows concerned
+    shifts: Floats  # (n_levels + n_suspects, _N_QUANTILES)
+    gains: Floats  # of the row behind each quantile
+    cells: Floats  # that row's cell in the suspect's far term
+    weights: Floats  # of all the rows concerned
 
 
 @dataclass(frozen=True)
 class Rescue:
-    """Asks each shard for `Evidence` on some levels, and on some directions of theta."""
+    """Asks each shard for `Evidence`."""
 
     problem: Problem
     theta: Floats
     levels: Positions
-    directions: Floats
-    limits: Floats  # of leverage, for the rows that may speak on each direction
+    suspects: tuple[Suspect, ...]
+
+    @property
+    def _count(self) -> int:
+        return len(self.levels) + len(self.suspects)
 
     def __call__(self, shard: Shard) -> Evidence:
-        n_suspects = len(self.levels) + len(self.directions)
-        found: list[list[Floats]] = [[] for _ in range(n_suspects)]
-        n_found, weights = np.zeros(n_suspects), np.zeros(n_suspects)
+        found: list[list[Floats]] = [[] for _ in range(self._count)]
+        n_found, weights = np.zeros((2, self._count))
+        terms = [0] * len(self.levels) + [suspect.far_term for suspect in self.suspects]
         for chunk in self.problem.frame.chunks(shard):
             residuals = self.problem.residuals(chunk, self.theta)
-            for suspect, rows, gains in self._concerned(chunk):
-                weights[suspect] += chunk.weights[rows].sum()
-                if n_found[suspect] < _MAX_ROWS:
-                    n_found[suspect] += len(rows)
-                    found[suspect].append(np.array([residuals[rows] / gains, np.abs(gains)]))
-        quantiles = np.zeros((2, n_suspects, _N_QUANTILES))
-        for suspect in np.flatnonzero(n_found):
-            pairs = np.hstack(found[suspect])[:, :_MAX_ROWS]
-            ranks = (np.arange(_N_QUANTILES) + 0.5) * pairs.shape[1] / _N_QUANTILES
-            quantiles[:, suspect] = pairs[:, np.argsort(pairs[0])[ranks.astype(np.intp)]]
-        return Evidence(quantiles[0].clip(-_MAX_SHIFT, _MAX_SHIFT), quantiles[1], weights)
+            for at, rows, gains in self._concerned(chunk):
+                weights[at] += chunk.weights[rows].sum()
+                if n_found[at] < _MAX_ROWS:
+                    n_found[at] += len(rows)
+                    cells = chunk.z[rows, terms[at]]
+                    found[at].append(np.array([residuals[rows] / gains, np.abs(gains), cells]))
+        shifts, gains, cells = quantiles = np.zeros((3, self._count, _N_QUANTILES))
+        for at in np.flatnonzero(n_found):
+            rows = np.hstack(found[at])[:, :_MAX_ROWS]
+            ranks = (np.arange(_N_QUANTILES) + 0.5) * rows.shape[1] / _N_QUANTILES
+            quantiles[:, at] = rows[:, np.argsort(rows[0])[ranks.astype(np.intp)]]
+        return Evidence(shifts.clip(-_MAX_SHIFT, _MAX_SHIFT), gains, cells, weights)
 
     def _concerned(self, chunk: Chunk) -> list[tuple[int, Positions, Floats]]:
-        terms, usable, concerned = self.problem.terms, chunk.weights > 0, []
-        suspect_of = np.full(len(terms), -1)
-        suspect_of[self.levels] = np.arange(len(self.levels))
-        for suspects in suspect_of[chunk.codes + terms.starts].T:
-            rows = np.flatnonzero((suspects >= 0) & usable)
-            rows = rows[np.argsort(suspects[rows], kind="stable")]
-            present, first = np.unique(suspects[rows], return_index=True)
+        terms, concerned = self.problem.terms, []
+        position_of = np.full(len(terms), -1)
+        position_of[self.levels] = np.arange(len(self.levels))
+        for positions in position_of[chunk.codes + terms.starts].T:
+            rows = np.flatnonzero((positions >= 0) & (chunk.weights > 0))
+            rows = rows[np.argsort(positions[rows], kind="stable")]
+            present, first = np.unique(positions[rows], return_index=True)
             groups = zip(present, np.split(rows, first[1:]), strict=False)
-            concerned += [(suspect, own, np.ones(len(own))) for suspect, own in groups]
-        if len(self.directions):
-            magnitudes = Chunk(np.abs(chunk.z), *list(vars(chunk).values())[1:])
-        for d, (direction, limit) in enumerate(zip(self.directions, self.limits, strict=True)):
-            gains = terms.multiply(chunk, direction)
-            # Where the terms of a direction cancel, what is left may be rounding.
-            felt = np.abs(gains) > 1e-5 * terms.multiply(magnitudes, np.abs(direction)) + 1e-150
-            rows = np.flatnonzero(felt & usable & (chunk.leverage <= limit))
-            concerned.append((len(self.levels) + d, rows, gains[rows]))
-        return concerned
+            concerned += [(at, own, np.ones(len(own))) for at, own in groups]
+        suspects = enumerate(self.suspects, start=len(self.levels))
+        return concerned + [(at, *suspect.rows(self.problem, chunk)) for at, suspect in suspects]
 
     def screen(self, answer: Evidence, n_rows: int | None) -> None:
-        n_suspects = len(self.levels) + len(self.directions)
-        require_finite(answer.shifts, (n_suspects, _N_QUANTILES), "shifts")
-        require_finite(answer.gains, (n_suspects, _N_QUANTILES), "shifts")
-        require(answer.weights.shape == (n_suspects,), "its counts have the wrong shape")
+        for quantiles in (answer.shifts, answer.gains, answer.cells):
+            require_finite(quantiles, (self._count, _N_QUANTILES), "evidence")
+        require_finite(answer.weights, (self._count,), "evidence")
         require((np.diff(answer.shifts) >= 0).all(), "its shifts are out of order")
         require(min(answer.gains.min(), answer.weights.min()) >= 0, "it has a negative count")
         if n_rows:
             self.problem.sampler.screen(answer.weights.max() / n_rows)
 
     def apply(self, evidence: Answers[Evidence], tolerance: float) -> Floats:
-        """Shift each suspect by its rows' median, if more of them then fit within `tolerance`."""
-        shifts = np.hstack([answer.shifts for answer in evidence.values])
-        gains = np.hstack([answer.gains for answer in evidence.values])
+        """Shift theta to each suspect's rows, if more of them then fit within `tolerance`."""
+        shifts, gains, cells = (
+            np.hstack([getattr(answer, name) for answer in evidence.values])
+            for name in ("shifts", "gains", "cells")
+        )
         weights = np.array([answer.weights for answer in evidence.values]).T.repeat(_N_QUANTILES, 1)
         theta = self.theta.copy()
-        for suspect, (shift, gain, weight) in enumerate(zip(shifts, gains, weights, strict=True)):
-            order = np.argsort(shift)
-            reached = weight[order].cumsum()
-            # One of the rows' own shifts: midway between two of them, neither might fit.
-            median = shift[order[np.searchsorted(reached, reached[-1] / 2)]]
-            before, after = (weight @ (abs(shift - at) * gain <= tolerance) for at in (0, median))
-            if suspect < len(self.levels):
-                theta[self.levels[suspect]] += median * (after > before)
-            elif after > before and (before == 0 or 2 * after > reached[-1]):
-                theta += median * self.directions[suspect - len(self.levels)]
+        for at, level in enumerate(self.levels):
+            shift, before, after = _best_shift(shifts[at], gains[at], weights[at], tolerance)
+            theta[level] += shift * (after > before)
+        for at, suspect in enumerate(self.suspects, start=len(self.levels)):
+            tolerated = weights[at] * (np.abs(shifts[at]) <= suspect.allowance)
+            shift, before, after = _best_shift(shifts[at], gains[at], tolerated, tolerance)
+            is_group = 4 * after > weights[at].sum() and after > 1.5 * before
+            if suspect.far_term:
+                is_group &= not self._is_code(suspect, shift, cells[at][weights[at] > 0], tolerance)
+            if is_group:
+                theta += shift * suspect.direction
         return self.problem.terms.without_baselines(theta)
+
+    def _is_code(self, suspect: Suspect, shift: float, cells: Floats, tolerance: float) -> bool:
+        """Say whether the far cells are one value that fits only by having no effect, as 99999 does."""
+        frame, term = self.problem.frame, suspect.far_term
+        if len(cells) == 0 or np.ptp(cells) > 0:
+            return False
+        is_zero = abs(cells[0] + frame.origin[term - 1] / frame.scale[term - 1]) < 1e-9 * abs(
+            cells[0]
+        )
+        return not is_zero and abs((self.theta[term] + shift) * cells[0]) < 2 * tolerance + 1
+
+
+def _best_shift(
+    shifts: Floats, gains: Floats, weights: Floats, tolerance: float
+) -> tuple[float, float, float]:
+    """Return the median shift, and the weight that fits without it and with it."""
+    order = np.argsort(shifts)
+    reached = weights[order].cumsum()
+    # One of the rows' own shifts: midway between two of them, neither might fit.
+    median = shifts[order[np.searchsorted(reached, reached[-1] / 2)]]
+    before, after = (weights @ (np.abs(shifts - at) * gains <= tolerance) for at in (0, median))
+    return median, before, after

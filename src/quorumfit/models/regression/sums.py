@@ -44,9 +44,9 @@ class Estimate:
 
     theta: Floats
     scale: float
-    doubt: float  # the variance that a unit of leverage adds to a residual
     reach: float
     limit: float  # of the leverage guard
+    distant: float  # the squared cell past which a slope's error can make a good row miss
     trust: Floats  # in each shell of leverage
 
     def weighed(self, problem: Problem, shard: Shard, census: Floats) -> Iterator[Weighed]:
@@ -55,7 +55,7 @@ class Estimate:
         for chunk in problem.frame.chunks(shard):
             residuals = problem.residuals(chunk, self.theta)
             soft, slope = np.empty((2, len(residuals)))
-            rule = (self.scale**2, self.doubt, self.limit, self.reach, edges, trust)
+            rule = (self.scale, problem.resolution(self.theta), self.reach, edges, trust)
             weigh(residuals, chunk.leverage, chunk.weights, *rule, soft, slope, census)
             yield Weighed(chunk, residuals, soft, slope)
 
@@ -70,6 +70,7 @@ class Summary:
     weight: float
     gram: Floats | None
     missed: Floats | None  # the design summed over rows that are within the guard but rejected
+    stranded: Floats | None  # for each term, the weight of rejected rows that are distant in it
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class Summarize:
 
     def __call__(self, shard: Shard) -> Summary:
         terms, n_terms = self.problem.terms, len(self.problem.terms)
-        gradient, missed, census = np.zeros(n_terms), np.zeros(n_terms), np.zeros(CENSUS_SHAPE)
+        (gradient, missed, stranded), census = np.zeros((3, n_terms)), np.zeros(CENSUS_SHAPE)
         gram = np.zeros((n_terms, n_terms) if self.with_gram else 0)
         has_rare_terms = len(terms.starts) > 0 or self.problem.frame.tied.any()
         n_rows = 0
@@ -92,11 +93,18 @@ class Summarize:
             terms.add_transposed(chunk, rows.soft * rows.residuals, gradient)
             if self.with_gram:
                 terms.add_gram(chunk, rows.curvature, gram)
+                self._add_stranded(rows, stranded)
             if self.with_gram and has_rare_terms:
                 rejected = (rows.soft == 0) & (chunk.leverage <= self.estimate.limit)
                 terms.add_transposed(chunk, chunk.weights * rejected, missed)
-        extras = (mirror(gram), missed) if self.with_gram else (None, None)
+        extras = (mirror(gram), missed, stranded) if self.with_gram else (None, None, None)
         return Summary(gradient, census, n_rows, float(census.sum()), *extras)
+
+    def _add_stranded(self, rows: Weighed, stranded: Floats) -> None:
+        chunk, estimate = rows.chunk, self.estimate
+        far = np.flatnonzero(chunk.leverage > estimate.distant)
+        far = far[np.abs(rows.residuals[far]) > estimate.reach * estimate.scale / 2]
+        stranded[: chunk.z.shape[1]] += chunk.weights[far] @ (chunk.z[far] ** 2 > estimate.distant)
 
     def screen(self, answer: Summary, n_rows: int | None) -> None:
         n_terms, weight = len(self.problem.terms), answer.weight
@@ -105,11 +113,16 @@ class Summarize:
         require(answer.census.min() >= 0, "its census has a negative count")
         require(abs(answer.census.sum() - weight) <= 1e-9 * weight, "its census does not add up")
         require_weight(weight, answer.n_rows, n_rows, self.problem.sampler.layout)
+        estimate = self.estimate
+        if not self.problem.is_exact(estimate.theta, estimate.scale / 1e3):
+            # No row pulls harder than the biweight's peak, which is under a third of its reach.
+            most = weight * estimate.reach * estimate.scale
+            require(abs(answer.gradient[0]) <= most, "it pulls harder than its rows can")
         if self.with_gram:
             assert answer.gram is not None
-            assert answer.missed is not None
             require_gram(answer.gram, n_terms)
-            require_finite(answer.missed, (n_terms,), "count of rejected rows")
+            for counts in (answer.missed, answer.stranded):
+                require_finite(np.asarray(counts), (n_terms,), "count of rejected rows")
             require(answer.gram[0, 0] <= weight * (1 + 1e-9), "its Gram matrix has too many rows")
 
 

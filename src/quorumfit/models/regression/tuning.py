@@ -5,17 +5,16 @@ from enum import Enum, auto
 
 import numpy as np
 
-from quorumfit.contracts import Floats
+from quorumfit.contracts import Flags, Floats
 from quorumfit.models.linear.shells import GUARDED, SHELL_EDGES
 from quorumfit.models.regression.census import Noise, outlier_cutoff, shell_trust, weights_of_bins
+from quorumfit.models.regression.ledger import Ledger
 from quorumfit.models.regression.problem import STANDARD_REACH, Majority, Problem
 from quorumfit.models.regression.sums import Estimate
 
 _TIGHT_REACH = 2.0
-#: With this share of its variance, a far row is admitted within three errors of extrapolation.
-_ADMISSION = 0.4
-#: A phase ends with a step shorter than this many scales.
-_STILL = 0.15
+#: With few rows, far ones wait until a step is shorter than this many scales.
+_FEW_ROWS, _STILL = 1_000, 0.15
 #: After this many rounds the reach and trust only fall, or they could chase the fit in circles.
 _PATIENCE = 12
 _SHELL_TOPS = np.append(SHELL_EDGES, 1e12)
@@ -26,22 +25,16 @@ class Phase(Enum):
 
     TIGHT = auto()  # a doubtful start is drawn to the majority by a short reach
     NEAR = auto()  # only rows within the leverage guard pull
-    ADMIT = auto()  # far rows may miss by as much as the near rows leave uncertain
     SETTLE = auto()
 
 
 class Tuner:
-    """Sets the scale, reach, trust and doubt of each estimate.
-
-    `s_scale` is the S-estimator's scale, which tiny data keeps, and `vagueness` the variance that
-    a unit of leverage adds to a prediction from the near rows, per unit of noise.
-    """
+    """Sets each estimate's scale, reach and trust. Tiny data keeps the S-estimator's `s_scale`."""
 
     def __init__(
-        self, problem: Problem, majority: Majority, s_scale: float, vagueness: float, doubtful: bool
+        self, problem: Problem, majority: Majority, s_scale: float, doubtful: bool
     ) -> None:
-        self._problem, self._majority = problem, majority
-        self._s_scale, self._vagueness = s_scale, vagueness
+        self._problem, self._majority, self._s_scale = problem, majority, s_scale
         self._n_rounds = 0
         self.n_rows = majority.n_rows
         self.phase = (Phase.TIGHT if doubtful else Phase.NEAR) if majority.lost else Phase.SETTLE
@@ -50,13 +43,16 @@ class Tuner:
         """Return the rule for the first round."""
         return self._rule(start, start.scale, STANDARD_REACH, start.trust)
 
-    def next(self, estimate: Estimate, census: Floats, n_counted: float, shift: float) -> Estimate:
-        """Return the rule after a round that gave this census, and a step of `shift` scales."""
+    def next(self, estimate: Estimate, ledger: Ledger, kept: Flags, shift: float) -> Estimate:
+        """Return the rule after a round whose step was `shift` scales long."""
+        counted = kept & ledger.fresh
+        census, n_counted = ledger.census[counted].sum(axis=0), ledger.n_rows[counted].sum()
         if not self._majority.lost or n_counted == 0:
             return estimate
         self.n_rows = max(census.sum(), n_counted)
-        trust = shell_trust(census, census.sum() / self.n_rows)
-        noise = Noise.of(census, trust * GUARDED if self.phase is Phase.ADMIT else trust)
+        # Rejected shards count here, or their far rows would be trusted as soon as they were out.
+        trust = shell_trust(ledger.census[ledger.fresh].sum(axis=0), census.sum() / self.n_rows)
+        noise = Noise.of(census, trust)
         scale = self._scale(noise, estimate.scale)
         reach = noise.reach(scale / estimate.scale, self.n_rows)
         self._n_rounds += 1
@@ -65,16 +61,9 @@ class Tuner:
         if self.phase is Phase.TIGHT:
             if self._n_rounds > 1 and scale > 0.97 * estimate.scale:
                 self.phase = Phase.NEAR
-        elif self.phase is Phase.NEAR and not self._has_far_misfits(census, estimate.limit):
+        elif shift < _STILL or not (census[~GUARDED].any() and self.n_rows < _FEW_ROWS):
             self.phase = Phase.SETTLE
-        elif shift < _STILL:
-            self.phase = Phase.ADMIT if self.phase is Phase.NEAR else Phase.SETTLE
         return self._rule(estimate, scale, reach, trust)
-
-    def _has_far_misfits(self, census: Floats, limit: float) -> bool:
-        """Say whether many rows miss the fit in a shell so far out that its error matters there."""
-        far = census[~GUARDED & (_SHELL_TOPS * limit * self._vagueness > 0.25)]
-        return bool((far @ weights_of_bins(STANDARD_REACH)[0] < 0.5 * far.sum(axis=1)).any())
 
     def _scale(self, noise: Noise, counted_at: float) -> float:
         majority = self._majority
@@ -88,15 +77,12 @@ class Tuner:
     def _rule(self, estimate: Estimate, scale: float, reach: float, trust: Floats) -> Estimate:
         if not self._majority.lost:
             return estimate
-        resolution = self._problem.resolution(estimate.theta)
-        scale, doubt = max(scale, resolution), resolution**2
+        scale = max(scale, self._problem.resolution(estimate.theta))
         if self.phase is Phase.TIGHT:
             reach = _TIGHT_REACH
         if self.phase in (Phase.TIGHT, Phase.NEAR):
             trust = trust * GUARDED
-        if self.phase is Phase.ADMIT:
-            doubt += _ADMISSION * self._vagueness * scale**2
-        return replace(estimate, scale=scale, doubt=doubt, reach=reach, trust=trust)
+        return replace(estimate, scale=scale, reach=reach, trust=trust)
 
 
 def regrouped(old: Estimate, new: Estimate, census: Floats) -> float:
