@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from quorumfit.contracts import Floats, Ints
-from quorumfit.models.learner.fusion import fuse_arrays, fuse_subspaces
 from quorumfit.models.screens import require, require_finite
 from quorumfit.numerics.axes import axes_of_matrix, axes_of_rows
+from quorumfit.numerics.fusion import fuse_arrays, fuse_subspaces
 from quorumfit.numerics.standardize import LARGEST
 
 

@@ -11,8 +11,8 @@ from sklearn.base import clone, is_regressor
 from sklearn.linear_model import LinearRegression
 
 from quorumfit.contracts import Floats
-from quorumfit.models.learner.fusion import fuse_arrays, fuse_subspaces
 from quorumfit.models.screens import require, require_finite, require_gram
+from quorumfit.numerics.fusion import fuse_arrays, fuse_subspaces
 
 #: A learner's parameters, in its family's order. One that the learner lacks is empty.
 Parts: TypeAlias = tuple[Floats, ...]
