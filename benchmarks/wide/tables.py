@@ -1,6 +1,6 @@
 """Markdown tables of the results, and the gaps between them and our targets."""
 
-from math import isnan
+from math import isinf, isnan
 from typing import NamedTuple
 
 from benchmarks.harness import print_table
@@ -15,6 +15,11 @@ class Gap(NamedTuple):
     factor: float  # above 1, by how much the target is missed
     where: str
     what: str
+    seconds: float = float("inf")  # the time to which the factor applies
+
+    @property
+    def lost(self):
+        return self.seconds * (1 - 1 / self.factor)
 
 
 def native(shape):
@@ -54,11 +59,16 @@ def print_all(results):
         if rows:
             print(f"### {title}\n")
             print_table(header, rows)
-    misses = sorted((gap for gap in gaps if gap.factor > 1), reverse=True)
+    misses = sorted((gap for gap in gaps if gap.factor > 1), key=lambda gap: -gap.lost)
     n_checked = sum(not isnan(gap.factor) for gap in gaps)
-    print(f"### Gaps, worst first: {len(misses)} of {n_checked} checks\n")
-    rows = [[_number(gap.factor).replace("inf", "fault"), *gap[1:]] for gap in misses]
-    print_table(["Times off target", "Where", "What"], rows)
+    print(f"### Gaps, by the time that they cost: {len(misses)} of {n_checked} checks\n")
+    rows = [
+        ["fault", "", *gap[1:3]]
+        if isinf(gap.lost)
+        else [_time(gap.lost), _number(gap.factor), *gap[1:3]]
+        for gap in misses
+    ]
+    print_table(["Over the target by", "Times", "Where", "What"], rows)
 
 
 def _faults(results):
@@ -82,7 +92,7 @@ def _fits(results, gaps):
         lead = f"{'> ' * is_bound}{_number(seconds / ours.seconds)}"
         if peer:
             gap = f"fit is {lead} times as fast as {peer}; the target is {LEAD:g}"
-            gaps.append(Gap(LEAD * ours.seconds / seconds, f"{job}, {shape}", gap))
+            gaps.append(Gap(LEAD * ours.seconds / seconds, f"{job}, {shape}", gap, ours.seconds))
         rival = (
             f"{peer}: {_fit(results, job, shape, peer)}" if peer else _no_peer(results, job, shape)
         )
@@ -113,7 +123,7 @@ def _applying(results, gaps):
         ours, theirs = (results.of(job, shape, who, "apply") for who in (native(shape), PLAIN))
         method, cost = JOBS[job].apply, ours.seconds / theirs.seconds
         gap = f"{method} takes {_number(cost)} times scikit-learn's time"
-        gaps.append(Gap(cost / APPLY_COST, f"{job}, {shape}", gap))
+        gaps.append(Gap(cost / APPLY_COST, f"{job}, {shape}", gap, ours.seconds))
         rows.append([job, shape, f"`{method}`", _cost(ours), _cost(theirs), _number(cost)])
     return "New rows", ["Job", "Data", "Method", "quorumfit", "scikit-learn", "Ratio"], rows
 
@@ -135,7 +145,10 @@ def _interfaces(results, gaps):
                     gap = (
                         f"{label}, at {_time(result.seconds)}, is {_number(cost)} times the array's"
                     )
-                    gaps.append(Gap(cost / INTERFACE_COST, f"{job}, {shape}, {interface}", gap))
+                    net = cost * results.of(job, shape, ARRAY, operation).seconds
+                    gaps.append(
+                        Gap(cost / INTERFACE_COST, f"{job}, {shape}, {interface}", gap, net)
+                    )
             rows.append(row)
     header = ["Job", "Data", "Interface", "Starting, converting"]
     header += ["Fit", "÷ array", "New rows", "÷ array", "Flags", "÷ array"]
@@ -164,7 +177,7 @@ def _growth(results, gaps):
             growth["memory"] = _footprint(after, larger) / _footprint(before, shape)
             for what, factor in growth.items():
                 gap = f"ten times the rows takes {_number(factor)} times the {what}"
-                gaps.append(Gap(factor / GROWTH, f"{job}, {shape}", gap))
+                gaps.append(Gap(factor / GROWTH, f"{job}, {shape}", gap, after.seconds))
             rows.append([job, shape, *map(_number, growth.values())])
     return "Ten times the rows", ["Job", "From", "Time", "Memory, X included"], rows
 
