@@ -20,6 +20,8 @@ _NARROW_REACH = 3.2
 _CROSSING = (0.004, 0.008)
 # A shell is trusted fully, or not at all, when chance explains these shares of its fitting rows.
 _TRUSTED, _DISTRUSTED = 0.25, 0.6
+_WIDE_BAND = 14.0
+_WIDE_EDGES = (INLIER_WINDOW, INLIER_WINDOW + _WIDE_BAND, INLIER_WINDOW + 2 * _WIDE_BAND)
 
 _BINS = np.minimum(np.arange(N_BINS + 1.0), N_BINS - 0.5)
 #: The residual size, in scales, at each bin.
@@ -53,8 +55,11 @@ def shell_trust(census: Floats, row_weight: float) -> Floats:
     """
     trust = np.ones(len(census))
     for shell, below in enumerate(_below(census)[1:], start=1):
-        chance = chance_density(SIZES, below, 1.0) * INLIER_WINDOW
-        share = chance / (interpolate(INLIER_WINDOW, SIZES, below) + row_weight)
+        inside, *outside = (interpolate(edge, SIZES, below) for edge in _WIDE_EDGES)
+        # A shell of few rows can leave a narrow band empty by luck, but not a wide one.
+        widely = min(outside[0] - inside, outside[1] - outside[0]) / _WIDE_BAND
+        chance = max(chance_density(SIZES, below, 1.0), widely) * INLIER_WINDOW
+        share = chance / (inside + row_weight / 2)
         trust[shell] = min(max((_DISTRUSTED - share) / (_DISTRUSTED - _TRUSTED), 0), 1)
     return trust
 

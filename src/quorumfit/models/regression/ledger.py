@@ -27,7 +27,7 @@ class Ledger:
         self._has_gram = np.zeros(n_shards, dtype=bool)
         self._verified = True
         self.census = np.zeros((n_shards, *CENSUS_SHAPE))
-        self._misfits = np.zeros((n_shards, 2, n_terms))
+        self._misfits = np.zeros((n_shards, 3, n_terms))
         self.n_rows = np.zeros(n_shards)
         self.lacks_gram = False
 
@@ -50,7 +50,7 @@ class Ledger:
             self.census[shard], self.n_rows[shard] = summary.census, summary.n_rows
             if summary.gram is not None:
                 self._grams[shard] = summary.gram
-                self._misfits[shard] = summary.missed, summary.stranded
+                self._misfits[shard, 0], self._misfits[shard, 1:] = summary.missed, summary.stranded
                 self._has_gram[shard] = True
             self.lacks_gram |= not self._has_gram[shard]
             self._age[shard] = 0 if self._has_gram[shard] else np.inf
@@ -97,6 +97,7 @@ class Ledger:
         variances = np.clip(own, 1, 4) * estimate.scale**2 * row_weight
         return Jury(self._dof, size, say, sound), np.where(weight > 0, variances, 1.0)
 
-    def misfits(self) -> Floats:
+    def misfits(self) -> tuple[Floats, Floats]:
         """Return the summaries' `missed` and `stranded`, pooled."""
-        return self._misfits[self.heard].sum(axis=0)
+        pooled = self._misfits[self.heard].sum(axis=0)
+        return pooled[0], pooled[1:]

@@ -23,6 +23,7 @@ from quorumfit.models.survey import Sketch, Survey
 from quorumfit.numerics.quantiles import weighted_median
 
 _ENDLESS_REACH = 1e60
+_FAR_CELL = 5.0
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,7 @@ class RegressionModel:
         if not problem.max_outliers:
             self._limit = np.inf
         # A slope's error is about 1 / √n scales a scale, or several times that.
-        self._distant = max(self._limit / 2, n_rows / 100)
+        self._distant = max(_FAR_CELL**2, n_rows / 100)
         self._shard_thetas = np.full((self._n_shards, len(terms)), np.nan)
         self._shard_means, self._shard_spreads = np.zeros((2, self._n_shards, len(terms)))
         able = self._able(heard)

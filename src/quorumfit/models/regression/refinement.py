@@ -93,6 +93,8 @@ class Refinement:
         if phase is Phase.TIGHT:
             return self._ask(with_gram=True)
         self._n_steps += 1
+        if phase is Phase.NEAR:
+            self._suspicion.near_gram = gram
         is_ready = had_gram and self._is_robust and self._tuner.phase is Phase.SETTLE
         if is_ready and (rescue := self._suspicion.rescue(self.estimate, gram, *ledger.misfits())):
             self.question = rescue

@@ -132,6 +132,8 @@ class Rescue:
                 is_group &= not self._is_code(suspect, shift, cells[at][weights[at] > 0], tolerance)
             if is_group:
                 theta += shift * suspect.direction
+            if is_group and suspect.far_term:
+                break  # Other suspects may be about the same rows, which must not move twice.
         return self.problem.terms.without_baselines(theta)
 
     def _is_code(self, suspect: Suspect, shift: float, cells: Floats, tolerance: float) -> bool:
@@ -139,10 +141,11 @@ class Rescue:
         frame, term = self.problem.frame, suspect.far_term
         if len(cells) == 0 or np.ptp(cells) > 0:
             return False
+        slope = self.theta[term] + shift * suspect.direction[term]
         is_zero = abs(cells[0] + frame.origin[term - 1] / frame.scale[term - 1]) < 1e-9 * abs(
             cells[0]
         )
-        return not is_zero and abs((self.theta[term] + shift) * cells[0]) < 2 * tolerance + 1
+        return not is_zero and abs(slope * cells[0]) < 2 * tolerance + 1
 
 
 def _best_shift(

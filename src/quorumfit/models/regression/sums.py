@@ -70,7 +70,9 @@ class Summary:
     weight: float
     gram: Floats | None
     missed: Floats | None  # the design summed over rows that are within the guard but rejected
-    stranded: Floats | None  # for each term, the weight of rejected rows that are distant in it
+    #: For each term, the weight of the rows that are distant in it and miss the fit, less that of
+    #: those that do not; and below, the design summed over the distant rows that miss.
+    stranded: Floats | None
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,8 @@ class Summarize:
 
     def __call__(self, shard: Shard) -> Summary:
         terms, n_terms = self.problem.terms, len(self.problem.terms)
-        (gradient, missed, stranded), census = np.zeros((3, n_terms)), np.zeros(CENSUS_SHAPE)
+        gradient, missed, census = np.zeros(n_terms), np.zeros(n_terms), np.zeros(CENSUS_SHAPE)
+        stranded = np.zeros((2, n_terms))
         gram = np.zeros((n_terms, n_terms) if self.with_gram else 0)
         has_rare_terms = len(terms.starts) > 0 or self.problem.frame.tied.any()
         n_rows = 0
@@ -103,8 +106,11 @@ class Summarize:
     def _add_stranded(self, rows: Weighed, stranded: Floats) -> None:
         chunk, estimate = rows.chunk, self.estimate
         far = np.flatnonzero(chunk.leverage > estimate.distant)
-        far = far[np.abs(rows.residuals[far]) > estimate.reach * estimate.scale / 2]
-        stranded[: chunk.z.shape[1]] += chunk.weights[far] @ (chunk.z[far] ** 2 > estimate.distant)
+        z, weights = chunk.z[far], chunk.weights[far]
+        misses = np.abs(rows.residuals[far]) > estimate.reach * estimate.scale / 2
+        is_distant = z * z > estimate.distant
+        stranded[0, : z.shape[1]] += np.where(misses, weights, -weights) @ is_distant
+        stranded[1, : z.shape[1]] += (weights * misses * is_distant.any(axis=1)) @ z
 
     def screen(self, answer: Summary, n_rows: int | None) -> None:
         n_terms, weight = len(self.problem.terms), answer.weight
@@ -121,8 +127,8 @@ class Summarize:
         if self.with_gram:
             assert answer.gram is not None
             require_gram(answer.gram, n_terms)
-            for counts in (answer.missed, answer.stranded):
-                require_finite(np.asarray(counts), (n_terms,), "count of rejected rows")
+            counts = np.vstack([np.asarray(answer.missed), np.asarray(answer.stranded)])
+            require_finite(counts, (3, n_terms), "count of rejected rows")
             require(answer.gram[0, 0] <= weight * (1 + 1e-9), "its Gram matrix has too many rows")
 
 

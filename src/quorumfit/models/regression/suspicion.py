@@ -7,7 +7,7 @@ from quorumfit.models.regression.problem import Problem
 from quorumfit.models.regression.rescue import Rescue, Suspect
 from quorumfit.models.regression.sums import Estimate
 
-_MAX_ROUNDS = 6
+_MAX_ROUNDS = 8
 #: A far group is admitted if the slope that fits it is within this many errors of the near rows'.
 _ADMISSION = 3.5
 
@@ -19,6 +19,8 @@ class Suspicion:
         self._problem = problem
         self._n_rounds = 0
         self._tried: set[tuple[str, int]] = set()
+        #: Of the rows within the guard alone: a far row that fits by luck must not pin a slope.
+        self.near_gram = np.zeros((len(problem.terms),) * 2)
 
     def succeeded(self) -> None:
         """Look at the far groups again, since a row can belong to several."""
@@ -50,14 +52,19 @@ class Suspicion:
         if blind := self._untried("blind", is_alias):
             directions = factor.blind_directions(gram)[np.isin(factor.aliases, blind)]
             return [Suspect(direction) for direction in directions]
-        suspects, unit = [], min(self._problem.sampler.layout.max_weight, 1)
-        for term in self._untried("far", stranded > 1.5 * unit):
-            # This changes the slope at the least cost to the rows that fit.
-            column = factor.solve(np.eye(1, n_terms, term)[0])
-            if column[term] > 0:
-                allowance = _ADMISSION * estimate.scale * np.sqrt(column[term] * unit)
+        unit = min(self._problem.sampler.layout.max_weight, 1)
+        is_far = stranded[0] > 1.5 * unit
+        aims = [(term, np.eye(1, n_terms, term)[0]) for term in self._untried("far", is_far)]
+        if aims and is_far.sum() > 1:  # Columns that rise together are uncertain only together.
+            aims.append((int(stranded[0].argmax()), stranded[1] / np.abs(stranded[1]).max()))
+        suspects, near = [], self._problem.terms.factor(self.near_gram, 1.0)
+        for term, aim in aims:
+            # This moves the fit at the aim with the least cost to the rows that fit.
+            direction = near.solve(aim)
+            if (variance := aim @ direction) > 0:
+                allowance = _ADMISSION * estimate.scale * np.sqrt(variance * unit)
                 least_size = np.sqrt(estimate.distant)
-                suspects.append(Suspect(column / column[term], np.inf, term, least_size, allowance))
+                suspects.append(Suspect(direction / variance, np.inf, term, least_size, allowance))
         return suspects
 
     def _untried(self, reason: str, flags: np.ndarray) -> list[int]:
