@@ -282,5 +282,5 @@ def test_ctrl_c_ends_the_process_though_tasks_hang(tmp_path):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
-    with pytest.raises(ImportError, match=r"quorumfit\[dask\]"), connect(workers=2):
+    with pytest.raises(ImportError, match=r"pip install .dask\["), connect(workers=2):
         pass

@@ -120,9 +120,6 @@ class Panel(Protocol):
     def seat(self, shards: Mapping[int, Any], n_rows: Mapping[int, int] | None) -> None:
         """Say what later rounds run on, by position, and the sizes if they are known."""
 
-    def exclude(self, shard: int, reason: str) -> None:
-        """Mark a shard as failed and ask it nothing more."""
-
 
 @dataclass(frozen=True)
 class Tally:

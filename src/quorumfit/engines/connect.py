@@ -30,7 +30,7 @@ def connect(scheduler: str | None = None, workers: int | None = None) -> Iterato
         from distributed import Client, LocalCluster
     except ImportError:
         raise ImportError(
-            'Running on a cluster needs Dask. Install it with: pip install "quorumfit[dask]"'
+            'A cluster needs Dask. Install it with: pip install "dask[dataframe,distributed]"'
         ) from None
     with ExitStack() as stack:
         if workers is not None:

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from quorumfit.contracts import Block, Floats, Layout
+from quorumfit.contracts import Block, Floats, Ints, Layout
 from quorumfit.data.schema import Schema
 from quorumfit.estimators.summary import coefficient_table
 from quorumfit.models.linear.fit import LinearFit
@@ -21,7 +21,8 @@ def term_names(schema: Schema) -> list[str]:
 
 def shown_terms(schema: Schema, fit: LinearFit) -> NDArray[np.intp]:
     """Return the terms that `coef_` holds, in the order of the user's columns."""
-    shown, next_number, next_level = [], 1, 1 + len(fit.scale)
+    shown: list[int] = []
+    next_number, next_level = 1, 1 + len(fit.scale)
     for column in schema.features:
         if column.kind == "category":
             shown += range(next_level, next_level + len(column.levels))
@@ -45,7 +46,7 @@ def level_starts(schema: Schema) -> NDArray[np.intp]:
     return np.cumsum([1 + len(schema.numbers), *counts], dtype=np.intp)[:-1]
 
 
-def linear_predictor(fit: LinearFit, starts: NDArray[np.intp], block: Block) -> Floats:
+def linear_predictor(fit: LinearFit, starts: Ints, block: Block) -> Floats:
     """Return one value a row: NaN for an incomplete one, or for a level that had no rows."""
     coefficients = np.where(fit.seen, fit.coefficients(), np.nan)
     numbers, slopes = block.numbers, coefficients[1 : 1 + len(fit.scale)]

@@ -3,6 +3,8 @@
 The terms are the columns of z, then the levels of each category, which start at `starts`.
 """
 
+from typing import Any
+
 import numpy as np
 from numba import njit
 from numpy.typing import NDArray
@@ -49,7 +51,7 @@ def add_gram(
     padded = -(-width // 4) * 4
     # The spare columns keep the panel's rows from falling on the same lines of the cache.
     panel, sums = np.zeros((padded, min(n_rows, _PANEL_ROWS) + 8)), np.zeros((padded, padded))
-    filled = np.intp(0)
+    filled: Any = np.intp(0)  # From a literal 0, Numba would compile the callee twice.
     for i in range(n_rows):
         weight = weights[i]
         if weight > 0:

@@ -40,7 +40,7 @@ def find_bloc(offsets: Floats, variances: Floats, voice: Floats) -> Flags:
         )
         members = expit(logs[1] - logs[0])
     in_camps = np.logaddexp(*logs)
-    widened = variances + max(np.mean(centred**2 - variances), 0)
+    widened = variances + max(float(np.mean(centred**2 - variances)), 0)
     in_one = -(centred**2 / widened + np.log(widened * precisions)) / 2
     is_tight = np.mean(precisions * (centred - np.where(members > 0.5, *means[::-1])) ** 2) < 1.5
     if not is_tight or (in_camps - in_one).sum() < _LEAST_EVIDENCE:

@@ -1,8 +1,10 @@
 """A fitted linear predictor with its uncertainty, and the way back to the user's units."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from quorumfit.contracts import Flags, Floats, Ints
 
@@ -34,8 +36,8 @@ class LinearFit:
         theta[..., numbers] /= self.scale
         return theta
 
-    def variances(self, numbers: Floats, levels: Ints) -> Floats:
-        """Return the variance of each row's predictor, in squared units, given its levels' terms."""
+    def variances(self, numbers: NDArray[Any], levels: Ints) -> Floats:
+        """Return each row's variance of prediction, in squared units, given its levels' terms."""
         z = np.column_stack([np.ones(len(numbers)), (numbers - self.origin) / self.scale])
         width = z.shape[1]
         spread = z @ self.covariance[:width, :width] + 2 * self.covariance[levels, :width].sum(1)

@@ -55,7 +55,7 @@ class Propose:
     def _fit(self, head: Head, sample: Chunk) -> Floats:
         """Take Newton steps, each halved until it gains."""
         ones = np.ones(len(sample.z))
-        totals = np.bincount(head.labels(sample), minlength=head.n_classes)
+        totals = np.bincount(head.labels(sample), minlength=head.n_classes).astype(np.float64)
         parameters, step = head.constant(shares_of(totals, 0.5)), np.zeros(head.size)
         if np.count_nonzero(totals) < 2:
             return parameters

@@ -1,7 +1,7 @@
 """The coordinator's side of refinement: scoring steps on the sums of the shards that agree."""
 
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from operator import is_not
 
 import numpy as np
@@ -74,14 +74,16 @@ class Refinement:
         parameters, shares, squares, n_free = [], [], 0.0, 0
         for h, (ascent, own) in enumerate(zip(self.ascents, self.estimate.parameters, strict=True)):
             score, information, totals = (
-                sum(getattr(summary, name)[h] for summary in kept)
+                reduce(np.add, (getattr(summary, name)[h] for summary in kept))
                 for name in ("scores", "informations", "class_totals")
             )
             shares.append(shares_of(totals, 1e-9 * unit))
             weighted = shares_of(shares[h] * self.estimate.class_weights[h], 1e-12)
             step = ascent.step(own, score, information, weighted, unit)
             parameters.append(own + step)
-            squares += step @ information @ step + self._problem.heads[h].whole.ridge @ step**2
+            squares += float(
+                step @ information @ step + self._problem.heads[h].whole.ridge @ step**2
+            )
             n_free += len(step)
         return tuple(parameters), tuple(shares), float(np.sqrt(max(squares, 0) / n_free / unit))
 

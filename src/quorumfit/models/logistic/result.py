@@ -1,6 +1,8 @@
 """From the shards' closing accounts to the fit that the user sees."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -42,15 +44,15 @@ class LogisticFit:
 
 
 def conclude(
-    problem: Problem, estimate: Estimate, accounts: list[Account], factors: list[Factor | None]
+    problem: Problem, estimate: Estimate, accounts: list[Account], factors: Sequence[Factor | None]
 ) -> LogisticFit:
     """Pool the kept shards' accounts. A factor is the information of a head's last step."""
-    totals = sum(account.totals for account in accounts)
+    totals = np.sum([account.totals for account in accounts], axis=0)
     n_rows = max(totals[0], sum(account.tally.n_rows for account in accounts))
     seen = (totals > 0) | (np.arange(len(totals)) <= len(problem.frame.center))
     logits: list[LinearFit] = []
     for head, parameters, factor in zip(problem.heads, estimate.parameters, factors, strict=True):
-        meat = sum(account.meats[head.column] for account in accounts)
+        meat = reduce(np.add, (account.meats[head.column] for account in accounts))
         factor = factor or head.factor(meat, 1.0)
         inverse = factor.inverse()
         # The ridge counts as data, so that a separable term is uncertain and not exact.

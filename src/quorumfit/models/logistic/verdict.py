@@ -59,7 +59,7 @@ class Pulls:
     def statistics(self, kept: Flags | None) -> Floats:
         scores = self._scores
         if kept is not None:
-            factor = self._head.factor(weighted_sum(kept * 1.0, self._informations), 1.0)
+            factor = self._head.factor(weighted_sum(kept.astype(float), self._informations), 1.0)
             step = factor.solve(kept @ scores - self._shrinking)
             scores = scores - stretch(self._informations, np.broadcast_to(step, scores.shape))
         whole = [g @ factor.solve(g) for g, factor in zip(scores, self._factors, strict=True)]
@@ -73,6 +73,9 @@ class Pulls:
 
 def agreeing(pulls: list[Pulls], say: Floats, sound: Flags, row_weight: float) -> Flags:
     """Return the sound shards that do not pull far harder than the rest."""
-    dof, size = (sum(getattr(one, name) for one in pulls) for name in ("dof", "size"))
-    jury = Jury(dof * 1.0, size / row_weight, say, sound)
-    return sound & jury.agreeing(lambda kept: sum(p.statistics(kept) for p in pulls) / row_weight)
+    dof, size = np.sum([(one.dof, one.size) for one in pulls], axis=0)
+
+    def measure(kept: Flags | None) -> Floats:
+        return np.sum([one.statistics(kept) for one in pulls], axis=0) / row_weight
+
+    return sound & Jury(dof, size / row_weight, say, sound).agreeing(measure)

@@ -1,6 +1,5 @@
 """Robust regression as the driver sees it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,7 +40,7 @@ class RegressionModel:
     """The coordinator's side of one regression. `names` has one entry a term."""
 
     def __init__(
-        self, settings: Settings, layout: Layout, names: Sequence[str], n_shards: int, seed: int
+        self, settings: Settings, layout: Layout, names: list[str], n_shards: int, seed: int
     ) -> None:
         self._settings, self._layout, self._names = settings, layout, names
         self._n_shards = n_shards

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -125,14 +126,11 @@ class RegressionPooling:
         seen = np.any([fit.linear.seen for fit in fits], axis=0)
         terms = Terms.of(self.layout, frame, self.alpha, seen)
         with np.errstate(over="ignore"):
-            thetas, grams, meats = zip(
-                *(_restate(fit, frame, self.alpha) for fit in fits), strict=True
-            )
+            restated = [_restate(fit, frame, self.alpha) for fit in fits]
             scales = np.array([min(fit.scale / unit, _ABSURD) for fit in fits])
+        thetas, grams, meats = map(np.array, zip(*restated, strict=True))
         resolution = float(typical([fit.resolution for fit in fits])) / unit
-        return _Aligned(
-            frame, terms, seen, *map(np.array, (thetas, grams, meats)), scales, resolution
-        )
+        return _Aligned(frame, terms, seen, thetas, grams, meats, scales, resolution)
 
 
 def _restate(fit: RegressionFit, frame: Frame, alpha: float) -> tuple[Floats, Floats, Floats]:
@@ -159,13 +157,13 @@ def _restate(fit: RegressionFit, frame: Frame, alpha: float) -> tuple[Floats, Fl
 def widen(fit: RegressionFit, positions: Ints, n_terms: int) -> RegressionFit:
     """Move a fit's terms to `positions` among more of them. The new ones are unseen levels."""
 
-    def spread(array: Floats | Flags) -> Floats:
+    def spread(array: Any) -> Any:
         wide = np.zeros((n_terms,) * array.ndim, array.dtype)
         wide[np.ix_(*[positions] * array.ndim)] = array
         return wide
 
     arrays = ("theta", "covariance", "cluster_covariance", "free", "estimable", "seen")
-    linear = replace(fit.linear, **{name: spread(getattr(fit.linear, name)) for name in arrays})  # type: ignore[arg-type]
+    linear = replace(fit.linear, **{name: spread(getattr(fit.linear, name)) for name in arrays})
     shard_thetas = np.empty((0, n_terms))
     return replace(
         fit, linear=linear, information=spread(fit.information), shard_thetas=shard_thetas

@@ -84,7 +84,7 @@ class Majority:
         """Return the S-estimator's scale. Sizes are ascending, and weights add up to `n_rows`."""
         if not self.lost:
             return float(ordered[-1])
-        kept = min(np.searchsorted(weights.cumsum(), self.n_kept * (1 - 1e-9)), len(ordered) - 1)
+        kept = int(np.searchsorted(weights.cumsum()[:-1], self.n_kept * (1 - 1e-9)))
         if ordered[kept] == 0:
             return 0.0
         radius = biweight_radius(ordered, weights, self.lost, 2 * ordered[kept])

@@ -1,6 +1,7 @@
 """A shard's own high-breakdown fit: an S-estimate from several starts, then a few M-steps."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -80,8 +81,8 @@ class _Fits:
     residuals: Floats
     weights: Floats
 
-    def take(self, rows: object) -> "_Fits":
-        return _Fits(self.thetas[rows], self.residuals[rows], self.weights[rows])  # type: ignore[index]
+    def take(self, rows: Any) -> "_Fits":
+        return _Fits(self.thetas[rows], self.residuals[rows], self.weights[rows])
 
 
 class _Search:
@@ -165,7 +166,7 @@ class _Search:
         lots = np.random.default_rng(self._problem.sampler.seed).random((count, n_rows))
         # Lots go by rank, so that the subsets do not depend on the order of the rows.
         lots[:, np.lexsort([self._sample.leverage, self._y])] = lots.copy()
-        return lots <= np.partition(lots, size - 1)[:, size - 1, None]
+        return (lots <= np.partition(lots, size - 1)[:, size - 1, None]).astype(np.float64)
 
     def _start(self, weights: Floats) -> _Fits:
         count = len(weights)

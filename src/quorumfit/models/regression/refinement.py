@@ -72,7 +72,7 @@ class Refinement:
         if phase is not Phase.TIGHT:
             self._judge(pool)
         step, factor, gram = pool.step(self.kept)
-        shift = np.sqrt(max(step @ gram @ step, 0) / max(gram[0, 0], 1e-300)) / old.scale
+        shift = np.sqrt(max(float(step @ gram @ step), 0) / max(gram[0, 0], 1e-300)) / old.scale
         if shift > _LONG_STEP and not had_gram:
             # Rows that the old Gram matrix lacks are pulling, so it says nothing of how far to go.
             self.kept = kept_before

@@ -85,10 +85,10 @@ class Rescue:
                     cells = chunk.z[rows, terms[at]]
                     found[at].append(np.array([residuals[rows] / gains, np.abs(gains), cells]))
         shifts, gains, cells = quantiles = np.zeros((3, self._count, _N_QUANTILES))
-        for at in np.flatnonzero(n_found):
-            rows = np.hstack(found[at])[:, :_MAX_ROWS]
-            ranks = (np.arange(_N_QUANTILES) + 0.5) * rows.shape[1] / _N_QUANTILES
-            quantiles[:, at] = rows[:, np.argsort(rows[0])[ranks.astype(np.intp)]]
+        for at in np.flatnonzero(n_found).tolist():
+            seen = np.hstack(found[at])[:, :_MAX_ROWS]
+            ranks = (np.arange(_N_QUANTILES) + 0.5) * seen.shape[1] / _N_QUANTILES
+            quantiles[:, at] = seen[:, np.argsort(seen[0])[ranks.astype(np.intp)]]
         return Evidence(shifts.clip(-_MAX_SHIFT, _MAX_SHIFT), gains, cells, weights)
 
     def _concerned(self, chunk: Chunk) -> list[tuple[int, Positions, Floats]]:
@@ -137,7 +137,7 @@ class Rescue:
         return self.problem.terms.without_baselines(theta)
 
     def _is_code(self, suspect: Suspect, shift: float, cells: Floats, tolerance: float) -> bool:
-        """Say whether the far cells are one value that fits only by having no effect, as 99999 does."""
+        """Say whether the far cells are one value, like 99999, that fits by having no effect."""
         frame, term = self.problem.frame, suspect.far_term
         if len(cells) == 0 or np.ptp(cells) > 0:
             return False
@@ -157,4 +157,4 @@ def _best_shift(
     # One of the rows' own shifts: midway between two of them, neither might fit.
     median = shifts[order[np.searchsorted(reached, reached[-1] / 2)]]
     before, after = (weights @ (np.abs(shifts - at) * gains <= tolerance) for at in (0, median))
-    return median, before, after
+    return float(median), float(before), float(after)

@@ -1,6 +1,7 @@
 """From the shards' closing accounts to the fit that the user sees."""
 
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -40,7 +41,8 @@ def conclude(
     frame, unit = problem.frame, float(problem.frame.target_scale[0])
 
     def pooled(name: str, power: int = 1) -> Floats:
-        return sum(w**power * getattr(a, name) for w, a in zip(weights, accounts, strict=True))
+        pairs = zip(weights, accounts, strict=True)
+        return reduce(np.add, (weight**power * getattr(one, name) for weight, one in pairs))
 
     gram, totals = pooled("gram"), pooled("totals")
     seen = (totals > 0) | (np.arange(len(totals)) <= len(frame.center))

@@ -171,8 +171,8 @@ class Audit:
             terms.add_gram(chunk, curvature - rows.slope, excess)
             terms.add_gram(chunk, pulls * pulls / np.maximum(chunk.weights, 1e-300), meat)
             moments += rows.soft.sum(), rows.soft @ y, (rows.soft * y) @ y, pulls @ residuals
-        matrices = map(mirror, (gram, excess, meat))
-        return Account(tallier.tally(), gradient, *matrices, totals, moments)
+        gram, excess, meat = map(mirror, (gram, excess, meat))
+        return Account(tallier.tally(), gradient, gram, excess, meat, totals, moments)
 
     def screen(self, answer: Account, n_rows: int | None) -> None:
         n_terms = len(self.problem.terms)
