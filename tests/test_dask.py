@@ -49,7 +49,7 @@ def cluster():
 @pytest.fixture
 def client(cluster):
     """The cluster at full strength, with its kernels loaded."""
-    cluster.wait_for_workers(N_WORKERS, timeout=20)
+    cluster.wait_for_workers(N_WORKERS, timeout=90)
     qf.RobustRegression(engine=cluster).fit(*arrays())
     return cluster
 

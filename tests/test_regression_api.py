@@ -5,6 +5,7 @@ from multiprocessing import get_context
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -84,6 +85,15 @@ def test_text_columns_are_coded_like_dummies_without_the_first():
     assert model.coef_names_.tolist() == ["u", "kind_b", "kind_c", "v"]
     assert_allclose(parameters(model), parameters(expected), atol=1e-6)
     assert_allclose(model.predict(table[["v", "kind", "u"]]), expected.predict(dummies), atol=1e-6)
+
+
+def test_polars_categories_have_the_same_baseline_as_text():
+    X, y = dirty(300, 6)
+    table = pd.DataFrame({"u": X[:, 0], "kind": np.resize(["c", "a", "b"], 300)})
+    polars = pl.from_pandas(table).with_columns(pl.col("kind").cast(pl.Categorical))
+    model, expected = (qf.RobustRegression().fit(frame, y) for frame in (polars, table))
+    assert model.coef_names_.tolist() == ["u", "kind_b", "kind_c"]
+    assert_allclose(model.predict(polars), expected.predict(table))
 
 
 def test_without_an_intercept_the_fit_passes_through_the_origin():

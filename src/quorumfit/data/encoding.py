@@ -39,7 +39,7 @@ def as_table(X: Any) -> Table:
             "X.toarray(), or pass categories as text columns instead of one-hot encoding them."
         )
     if not isinstance(X, pd.DataFrame) and hasattr(X, "to_pandas"):  # Polars and Arrow
-        X = X.to_pandas()
+        X = _to_pandas(X)
     if isinstance(X, pd.DataFrame):
         if X.columns.has_duplicates:
             repeated = X.columns[X.columns.duplicated()].unique().tolist()
@@ -130,6 +130,23 @@ def layout_of(schema: Schema, single_precision: bool, max_weight: float) -> Layo
     )
 
 
+def _to_pandas(foreign: Any) -> Any:
+    """Convert a Polars or Arrow table or column, whose unordered levels come as they appeared."""
+
+    def in_order(cells: pd.Series) -> pd.Series:
+        if not isinstance(cells.dtype, pd.CategoricalDtype) or cells.cat.ordered:
+            return cells
+        return cells.cat.reorder_categories(cells.cat.categories.sort_values())
+
+    converted = foreign.to_pandas()
+    if isinstance(converted, pd.Series):
+        return in_order(converted)
+    for at, dtype in enumerate(converted.dtypes):
+        if isinstance(dtype, pd.CategoricalDtype):
+            converted.isetitem(at, in_order(converted.iloc[:, at]))
+    return converted
+
+
 def _as_matrix(table: Table) -> NDArray[Any] | None:
     """Return the table as one array if all its columns are plain floats of one type."""
     if isinstance(table, np.ndarray):
@@ -205,7 +222,7 @@ def _learn_targets(y: Any, n_rows: int, kind: TargetKind) -> tuple[tuple[Column,
 
 def _target_columns(y: Any, n_rows: int) -> list[tuple[Hashable, pd.Series]]:
     if hasattr(y, "to_pandas"):
-        y = y.to_pandas()
+        y = _to_pandas(y)
     if not isinstance(y, pd.Series | pd.DataFrame):
         y = np.asarray(y)
     if y.ndim not in (1, 2) or len(y) != n_rows:
