@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from quorumfit.models.cloud.refinement import Leads, Refinement
 from quorumfit.models.cloud.shapes import fuse
 from quorumfit.models.cloud.space import Space
 from quorumfit.models.cloud.sums import Summarize, Sums, combine
-from quorumfit.models.sampling import Sampler, credited
+from quorumfit.models.sampling import Sampler, capped, credited
 from quorumfit.models.survey import Sketch, Survey
 
 #: All samples together hold about this many rows, which gives the vote's shares to 0.4%.
@@ -95,6 +96,7 @@ class CloudModel:
         return Propose(sampler, self._space, size, not settings.refine, n_shards > 1)
 
     def fuse(self, proposals: Answers[Proposal]) -> None:
+        proposals = self._believed(proposals)
         space, clouds = self._space, [one.cloud for one in proposals.values if one.cloud]
         self._hear(proposals)
         self._weight = float(credited(proposals).sum())
@@ -104,6 +106,7 @@ class CloudModel:
         self._refinement.cloud = cloud
 
     def nominate(self, proposals: Answers[Proposal]) -> Vote:
+        proposals = self._believed(proposals)
         self._hear(proposals)
         space, (heard, weights) = self._space, vote.representatives(proposals)
         clouds = vote.candidates(space, heard, weights, self._settings.fusion)
@@ -120,6 +123,7 @@ class CloudModel:
         return self._ask()
 
     def refine(self, summaries: Answers[Sums]) -> Summarize | None:
+        summaries = self._believed(summaries)
         weights = credited(summaries)
         if self._flags_too_many(summaries.values, weights):
             self._n_widenings += 1
@@ -164,6 +168,14 @@ class CloudModel:
 
     def _ask(self) -> Summarize:
         return self._refinement.question(self._sampler, self._whole)
+
+    def _believed(self, answers: Answers[Any]) -> Answers[Any]:
+        """Cap the counts of rows, like the weights, where sizes rest on the shards' own word."""
+        if answers.verified or not answers.n_rows.any():
+            return answers
+        most = max(int(capped(answers.n_rows).max()), self._sampler.size)
+        values = [replace(one, count=min(one.count, most)) for one in answers.values]
+        return replace(answers, values=values)
 
     def _hear(self, proposals: Answers[Proposal]) -> None:
         self._n_heard = sum(proposal.count for proposal in proposals.values)
