@@ -3,7 +3,7 @@ import tracemalloc
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, reject
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from numpy.testing import assert_allclose
@@ -13,6 +13,7 @@ from support import rms
 
 import quorumfit as qf
 from quorumfit import datasets
+from quorumfit.contracts import TooFewRows
 
 pytestmark = pytest.mark.filterwarnings("ignore::quorumfit.QuorumWarning")
 
@@ -180,7 +181,12 @@ def test_a_dummy_off_the_components_is_not_an_outlier():
 )
 def test_any_finite_table_gives_orthonormal_components(X, n_shards, scale):
     count = min(2, X.shape[1])
-    model = qf.RobustPCA(count, scale=scale, n_shards=n_shards).fit(X)
+    try:
+        model = qf.RobustPCA(count, scale=scale, n_shards=n_shards).fit(X)
+    except TooFewRows:  # Right only if every row has a cell that is absurdly far out.
+        gaps = np.abs(X - np.median(X, axis=0))
+        assert (gaps > 1e25 * np.median(gaps, axis=0)).any(axis=1).all()
+        reject()
     assert_allclose(model.components_ @ model.components_.T, np.eye(count), atol=1e-9)
     assert np.isfinite([*model.mean_, *model.explained_variance_ratio_]).all()
     assert not np.isnan(model.outlier_scores(X)).any()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from quorumfit.contracts import Flags, Floats
-from quorumfit.models.cloud.metric import Metric
+from quorumfit.models.cloud.metric import Metric, ranking
 from quorumfit.models.cloud.shapes import evenly
 from quorumfit.models.cloud.sums import Sums
 from quorumfit.models.consensus import Jury
@@ -181,7 +181,7 @@ def _agreeing(features: Floats, jury: Jury, excuse: Floats) -> tuple[Flags, Floa
             return against(kept.tobytes())
         # Begin at the shard that is nearest to half of the others: a mean lies between two camps.
         squares = gaps(slice(None), np.unique(evenly(jury.say, _MOST_WITNESSES)))
-        return jury.dof + jury.size * squares[:, weighted_median(squares, jury.say).argmin()]
+        return jury.dof + jury.size * squares[:, ranking(weighted_median(squares, jury.say))[0]]
 
     def appeal(kept: Flags, accused: Flags) -> Floats:
         # The last shards of sorted data lie far from the middle, but each is near a neighbour.

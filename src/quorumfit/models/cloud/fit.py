@@ -36,6 +36,7 @@ class CloudFit:
         centers: Mapping[int, Floats],
     ) -> "CloudFit":
         """Make each axis's largest loading positive. `centers` are the shards' own, by position."""
+        cloud = cloud.settled(space.n_components, space.seed)
         largest = np.round(np.abs(cloud.axes), 9).argmax(axis=0)
         signs = np.sign(cloud.axes[largest, np.arange(len(largest))])
         offsets = np.reshape(list(centers.values()), (len(centers), space.n_columns))

@@ -7,7 +7,7 @@ from scipy.special import ndtri
 
 from quorumfit.contracts import Flags, Floats
 from quorumfit.models.cloud.gate import CLIPPED
-from quorumfit.models.cloud.metric import champion
+from quorumfit.models.cloud.metric import champion, ranking
 from quorumfit.models.cloud.space import FLAT, Space
 from quorumfit.models.frame import Chunk
 from quorumfit.numerics.axes import axes_of_rows
@@ -44,7 +44,10 @@ def majority(sample: Chunk, space: Space, pooled: bool) -> tuple[Flags, Floats |
     clipped = rows * np.sqrt(edge / np.maximum(radii, edge) / n_rows)[:, None]
     variances, axes = axes_of_rows(clipped, count, space.seed)
     scores, squares = rows @ axes, axes**2
-    left = np.sqrt(np.maximum(radii - np.einsum("ij,ij->i", scores, scores), 0))
+    # Not by Pythagoras: where nothing is left, the root of its rounding would pass for data.
+    rest = scores @ axes.T
+    rest -= rows
+    left = np.sqrt(np.einsum("ij,ij->i", rest, rest))
     blur = float((ridge * (1 - squares.sum(axis=1))).max()) + FLAT * edge
     points, ridge = np.column_stack([scores, left]), np.append(ridge @ squares, abs(blur))
     return _ellipsoid(points, ridge, n_core, space.seed, pooled), axes * np.sqrt(variances)
@@ -107,7 +110,7 @@ def _starts(
         # Drawn by rank of distance, so that the order of the rows does not matter.
         count = min(_RANDOM_CELLS // points.size, _MOST_RANDOM_STARTS)
         draws = np.random.default_rng(seed).random((count, n_points)).argsort(axis=1) <= size
-        ranked = draws[:, np.argsort(np.argsort(radii))] & plausible
+        ranked = draws[:, np.argsort(ranking(radii))] & plausible
         starts.extend(ranked[ranked.any(axis=1)])
     return starts
 
@@ -120,5 +123,5 @@ def _shortest_stretch(values: Floats, count: int) -> Flags:
     """Return the values in the shortest interval that holds `count` of them."""
     ordered = np.sort(values)
     widths = ordered[count - 1 :] - ordered[: len(values) - count + 1]
-    first = int(widths.argmin())
+    first = int((widths <= widths.min() * _TIES).argmax())
     return np.abs(values - (ordered[first] + widths[first] / 2)) <= widths[first] / 2 * _TIES

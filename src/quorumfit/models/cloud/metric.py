@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from quorumfit.contracts import Floats
+from quorumfit.contracts import Floats, Ints
 from quorumfit.models.frame import Chunk
 
 #: The rows of what `Ruler.distances` returns.
@@ -117,6 +117,11 @@ def reaches_between(metrics: Sequence[Metric]) -> Floats:
             off = totals + np.square(offsets).sum(axis=1) - along.sum(axis=1)
             reaches[:, column] += np.maximum(off, 0) / judge.noise
     return reaches
+
+
+def ranking(sizes: Floats) -> Ints:
+    """Return the positions of sizes from small to large. Rounding does not break a tie."""
+    return np.argsort(np.round(np.log(np.maximum(sizes, 1e-24)), 7), kind="stable")
 
 
 def champion(reaches: Floats) -> int:

@@ -10,7 +10,7 @@ from quorumfit.contracts import Flags, Floats
 from quorumfit.models.cloud.dissent import Testimony
 from quorumfit.models.cloud.fit import CloudFit
 from quorumfit.models.cloud.gate import FLAG, Calibration
-from quorumfit.models.cloud.metric import SUSPECT
+from quorumfit.models.cloud.metric import SUSPECT, ranking
 from quorumfit.models.cloud.shapes import Cloud, pool
 from quorumfit.models.cloud.space import Space
 from quorumfit.numerics.axes import axes_of_rows, completed
@@ -73,7 +73,7 @@ def _tightest_half(clouds: Sequence[Cloud], weights: Floats) -> list[int]:
     """Return the fewest clouds around one of them that hold half of the weight."""
     outlines = np.array([cloud.outline for cloud in clouds])
     squares = np.square(outlines[:, None] - outlines).sum(axis=2)
-    order = np.argsort(squares[weighted_median(squares, weights).argmin()], kind="stable")
+    order = ranking(squares[ranking(weighted_median(squares, weights))[0]])
     return order[: np.searchsorted(np.cumsum(weights[order]), weights.sum() / 2) + 1].tolist()
 
 

@@ -7,9 +7,12 @@ import numpy as np
 
 from quorumfit.contracts import Floats, Ints
 from quorumfit.models.screens import require, require_finite
-from quorumfit.numerics.axes import axes_of_matrix, axes_of_rows
+from quorumfit.numerics.axes import axes_of_matrix, axes_of_rows, completed
 from quorumfit.numerics.fusion import fuse_arrays, fuse_subspaces
 from quorumfit.numerics.standardize import LARGEST
+
+#: The variance of a flat axis, as a share of its columns' variances and of the first axis's.
+_CANCELLED, _NOTHING = 1e-13, 1e-24
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,22 @@ class Cloud:
     def outline(self) -> Floats:
         """Each column's mean and deviation: enough to tell which clouds are alike."""
         return np.append(self.center, np.sqrt(self.spreads))
+
+    @property
+    def rank(self) -> int:
+        """The number of axes up to the last in which the rows vary. Rounding chose the others."""
+        least = _CANCELLED * (self.spreads @ self.axes**2) + _NOTHING * self.variances[0]
+        return int(np.flatnonzero(self.variances > least).max(initial=-1)) + 1
+
+    def settled(self, n_components: int, seed: int) -> "Cloud":
+        """Let the seed choose the components in which no row varies."""
+        rank, count = self.rank, len(self.variances)
+        if rank >= n_components:
+            return self
+        if (self.spreads @ self.axes[:, rank:] ** 2).max() <= _NOTHING * self.variances[0]:
+            return self  # They are the axes of constant columns, and exact.
+        axes = completed(self.axes[:, :rank], count, seed)
+        return Cloud(self.center, axes, self.variances * (np.arange(count) < rank), self.spreads)
 
     def times(self, factor: float) -> "Cloud":
         """Multiply the covariance."""
@@ -106,7 +125,11 @@ def fuse(clouds: Sequence[Cloud], n_components: int, fusion: str) -> Cloud:
         scatter = units * fuse_arrays([cloud.scatter() / units for cloud in clouds], fusion)[0]
         variances, axes = axes_of_matrix(scatter, n_components)
         return Cloud(center, axes, variances, np.maximum(scatter.diagonal(), 0))
-    basis = fuse_subspaces(np.array([cloud.axes.T[:n_components] for cloud in clouds]), fusion)[0].T
+    # A shard with few rows has no opinion on the components that they do not span.
+    bases = [
+        cloud.axes[:, :n_components] * (np.arange(n_components) < cloud.rank) for cloud in clouds
+    ]
+    basis = fuse_subspaces(np.array([basis.T for basis in bases]), fusion)[0].T
     # A projector has no preferred axes: take those of the shards' covariances within it.
     within, _ = fuse_arrays([basis.T @ cloud.product(basis) for cloud in clouds], fusion)
     variances, turn = axes_of_matrix(within, n_components)

@@ -88,6 +88,7 @@ class Space:
 
     def metric(self, cloud: Cloud) -> Metric:
         """Pad a cloud, so that a dummy's rarer value is as ordinary as one deviation elsewhere."""
+        cloud = cloud.settled(self.n_components, self.seed) if self.partial else cloud
         steps = self.steps * cloud.spreads.any()  # Most rows on one point are an exact fit.
         count, floor = self.n_components, self.floor(cloud)
         axes, variances = cloud.axes[:, :count], cloud.variances[:count]
@@ -95,14 +96,16 @@ class Space:
             scatter = cloud.scatter()
             padded, axes = axes_of_matrix(scatter + np.diag(steps), count)
             variances = np.einsum("ij,ij->j", axes, scatter @ axes)
+            variances, padded = _real(variances, floor), _real(padded, floor)
             padded = padded + self.rounding @ axes**2 + floor
         else:
+            variances = _real(variances, floor)
             padded = variances + (steps + self.rounding) @ axes**2 + floor
         dof = max(float((variances / padded).sum()), 0.0)
         if not self.partial:
             return Metric(cloud.center, axes, padded, floor, dof)
         outside = np.maximum(1 - np.einsum("ij,ij->i", axes, axes), 0)
-        residual, residual_dof, skew_dof = _remainder(cloud, count)
+        residual, residual_dof, skew_dof = _remainder(cloud, count, floor)
         blur = float(self.rounding @ outside) + floor
         leeway = 4 * float((steps * outside).max()) + 16 * blur
         noise = (residual + float(steps @ outside) + blur) / (self.n_columns - count)
@@ -130,12 +133,17 @@ def _coarse_columns(quantiles: Floats, frame: Frame) -> tuple[Flags, Floats]:
     return frame.tied | many | alike, scale
 
 
-def _remainder(cloud: Cloud, count: int) -> tuple[float, float, float]:
+def _real(variances: Floats, floor: float) -> Floats:
+    """Zero the variances that are mere rounding, lest they count as part of a dimension."""
+    return np.where(variances > floor / 10, variances, 0.0)
+
+
+def _remainder(cloud: Cloud, count: int, floor: float) -> tuple[float, float, float]:
     """Return the variance beyond `count` axes, and the chi-squares that match its moments."""
     spare, noise = cloud.variances[count:], cloud.noise
     n_even = cloud.axes.shape[0] - cloud.axes.shape[1]
     total = float(spare.sum()) + noise * n_even
-    if total <= 0:
+    if not _real(np.array(total), floor):
         return 0.0, 1.0, 1.0
     second, third = (
         float(((spare / total) ** power).sum()) + n_even * (noise / total) ** power

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import chdtri
 
 from quorumfit.contracts import Answers, Floats
-from quorumfit.models.cloud.metric import Metric, champion, reaches_between
+from quorumfit.models.cloud.metric import Metric, champion, ranking, reaches_between
 from quorumfit.models.cloud.questions import Ballot, Proposal
 from quorumfit.models.cloud.shapes import Cloud, evenly, fuse, pool
 from quorumfit.models.cloud.space import Space
@@ -35,8 +35,8 @@ def candidates(space: Space, heard: list[Proposal], weights: Floats, fusion: str
         return clouds
     outlines = np.array([cloud.outline for cloud in clouds])
     distances = np.square(outlines - np.median(outlines, axis=0)).sum(axis=1)
-    by_distance = np.argsort(distances, kind="stable")
-    by_size = np.argsort([cloud.spreads.sum() for cloud in clouds], kind="stable")
+    by_distance = ranking(distances)
+    by_size = ranking(np.array([cloud.spreads.sum() for cloud in clouds]))
     own = {
         *by_distance[evenly(weights[by_distance], _BY_DISTANCE)],
         *by_size[evenly(weights[by_size], _BY_SIZE)],
@@ -46,7 +46,7 @@ def candidates(space: Space, heard: list[Proposal], weights: Floats, fusion: str
     for j in sorted(own):  # A shard with too few rows for a fit borrows from those most like it.
         size = min(-(-4 * space.n_axes // heard[j].count), len(clouds) // 4 + 1)
         gaps = np.square(outlines - outlines[j]).sum(axis=1)
-        groups.append(np.argsort(gaps, kind="stable")[:size])
+        groups.append(ranking(gaps)[:size])
     standing = [pool([clouds[j] for j in group], weights[group], space.seed) for group in groups]
     return [*standing, fuse(clouds, space.n_components, fusion)]
 
