@@ -12,6 +12,8 @@ from support import rms
 
 import quorumfit as qf
 from quorumfit import datasets
+from quorumfit.data.census import Count
+from quorumfit.engines.threads import ThreadEngine
 
 pytestmark = pytest.mark.filterwarnings("ignore::quorumfit.QuorumWarning")
 
@@ -114,6 +116,71 @@ def test_shards_that_claim_huge_counts_gain_nothing(job, field, monkeypatch):
 
     sabotage(monkeypatch, boast)
     assert error(job, fitted(job, case), case) < 2 * fault_free
+
+
+@pytest.mark.parametrize(("shift", "factor"), [(0.5, 1), (30, 1), (0, 0.1), (0, 3)])
+def test_files_that_claim_huge_sizes_cannot_outvote_the_rest(
+    job, shift, factor, monkeypatch, tmp_path
+):
+    case = job.case(kind="cluster", fraction=0.1)
+    fault_free, lying = error(job, fitted(job, case), case), case.shard < 8
+    case.X[lying] = factor * case.X[lying] + shift
+    for shard, rows in pd.DataFrame(case.X).add_prefix("x").groupby(case.shard):
+        rows.to_parquet(tmp_path / f"{shard:02}.parquet")
+
+    def boast(compute, key, turn):
+        answer = compute()
+        if key < 8 and isinstance(answer, Count):
+            return replace(answer, n_rows=10**9)
+        if key < 8 and hasattr(answer, "count") and hasattr(answer, "density"):
+            return replace(answer, count=answer.count * 10**5)
+        return answer
+
+    sabotage(monkeypatch, boast)
+    monkeypatch.setattr(ThreadEngine, "is_local", False)
+    model = job.make().fit(tmp_path)
+    assert error(job, model, case) < 2 * fault_free
+    assert (model.shards_.status != "ok").tolist() == [shard < 8 for shard in range(K)]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("n", "p", "k", "rank", "n_components", "refine"),
+    [
+        (20_000, 10, 20, 10, 5, True),  # a shard's leading axes leave nothing out
+        (2_000, 30, 2, 30, 2, True),
+        (200, 20, 20, 20, 8, False),  # shards have fewer rows than components
+        (200, 20, 20, 20, 8, True),
+        (1_500, 12, 3, 4, 6, True),  # some components are flat
+        (1_500, 12, 3, 4, None, True),
+        (60, 6, 1, 5, None, False),
+        (4_000, 10, 8, 10, None, True),
+    ],
+)
+def test_memory_order_and_rounding_do_not_change_the_fit(n, p, k, rank, n_components, refine, seed):
+    rng = np.random.default_rng(seed)
+    case = datasets.pca(n, p, p // 2, k, kind=["box", "cluster", "subspace"][seed], seed=seed)
+    X = case.X if rank == p else case.X[:, :rank] @ rng.standard_normal((rank, p))
+    nudged = X * (1 + 1e-15 * rng.standard_normal(X.shape))
+    model = qf.RobustPCA(n_components) if n_components else qf.RobustCovariance()
+    names = ["components_", "mean_"] if n_components else ["covariance_", "location_"]
+    model.set_params(refine=refine).fit(X, shards=case.shard)
+    expected = {name: getattr(model, name) for name in [*names, "outlier_mask_"]}
+    for same in (np.asfortranarray(X), pd.DataFrame(X), nudged):
+        model.fit(same, shards=case.shard)
+        for name, value in expected.items():
+            assert_allclose(getattr(model, name), value, rtol=0, atol=1e-8)
+
+
+def test_a_stream_notes_what_is_degenerate_in_the_pooled_batches(job):
+    X = job.case(3_000, fraction=0).X
+    X[:1_000, 2], X[:, 4] = 0, 7
+    model = job.make().partial_fit(X[:1_000])
+    assert model.notes_ == job.make().fit(X[:1_000]).notes_
+    assert "x2, x4" in model.notes_[0]
+    for batch in np.split(X[1_000:], 2):
+        model.partial_fit(batch)
+    assert model.notes_[-1] == "Constant in the fitted rows, with a variance of 0: x4."
 
 
 def test_traffic_does_not_grow_with_the_rows(job, tmp_path):

@@ -7,7 +7,7 @@ from typing import Any
 from quorumfit.contracts import Block, Flags, Floats, Layout
 from quorumfit.data.schema import Schema
 from quorumfit.estimators.streaming import StreamingEstimator
-from quorumfit.models.cloud.fit import CloudFit
+from quorumfit.models.cloud.fit import CloudFit, degeneracies
 from quorumfit.models.cloud.model import CloudModel, Settings
 from quorumfit.models.cloud.pooling import CloudPooling
 
@@ -49,6 +49,9 @@ class CloudEstimator(StreamingEstimator):
 
     def _pooling(self, schema: Schema) -> CloudPooling:
         return CloudPooling()
+
+    def _degeneracies(self) -> list[str]:
+        return degeneracies(self._fit, [column.name for column in self.schema_.features])
 
     def _settings(self, schema: Schema) -> Settings:
         n_components, own_scales = self._shape(len(schema.features))

@@ -68,6 +68,10 @@ class StreamingEstimator(QuorumEstimator):
         """Restate a fit for a schema with more levels. Only models of categories need to."""
         return fit
 
+    def _degeneracies(self) -> list[str]:
+        """Return the notes that `fit` would give on the adopted fit and the counts of rows."""
+        return []
+
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Learn from one more batch, which counts as a shard and is never needed again.
 
@@ -142,7 +146,7 @@ class StreamingEstimator(QuorumEstimator):
         self._labels, self._roll = [number for number, _, _ in history.listed], history.roll()
         self.n_rows_, self.n_missing_, self.n_outliers_ = history.totals
         self.n_rounds_, self.bytes_sent_ = batch.n_rounds_, batch.bytes_sent_
-        self.notes_ = roll_notes(self._labels, self._roll)
+        self.notes_ = [*roll_notes(self._labels, self._roll), *self._degeneracies()]
         if self._roll[-1].status == "rejected":
             # One fixed text, so that Python shows it once and not for every batch.
             message = "A batch disagrees with most batches so far, and is left out: see shards_."
@@ -159,7 +163,7 @@ def _union(old: Column, new: Column) -> Column:
 
 
 def _joined(held: _Batch | None, batch: _Batch) -> _Batch:
-    """Put a batch after the held rows. Small ones are copied, as the caller may reuse its arrays."""
+    """Put a batch after the held rows. Small ones are copied: the caller may reuse its arrays."""
     parts = [batch] if held is None else [held, batch]
     if held is None and len(batch[0]) >= _MOST_ROWS_HELD:
         return batch
