@@ -21,7 +21,7 @@ from quorumfit.estimators.coefficients import (
 )
 from quorumfit.estimators.streaming import StreamingEstimator
 from quorumfit.estimators.summary import Summary, format_number, row_facts, t_quantile
-from quorumfit.models.regression.model import RegressionModel, Settings
+from quorumfit.models.regression.model import RegressionModel, Settings, degeneracies
 from quorumfit.models.regression.pooling import RegressionPooling, widen
 from quorumfit.models.regression.problem import rounding_growth
 from quorumfit.models.regression.result import RegressionFit
@@ -179,6 +179,9 @@ class RobustRegression(RegressorMixin, StreamingEstimator):
 
     def _pooling(self, schema: Schema) -> RegressionPooling:
         return RegressionPooling(layout_of(schema), bool(self.fit_intercept), float(self.alpha))
+
+    def _degeneracies(self) -> list[str]:
+        return degeneracies(self._fit, term_names(self.schema_), self.n_rows_, self.n_outliers_)
 
     def _widen(self, fit: RegressionFit, old: Schema, new: Schema) -> RegressionFit:
         if old == new:

@@ -46,7 +46,7 @@ class _History:
             moved = [(n, into if group == gone else group, entry) for n, group, entry in listed]
             listed = deque(moved, maxlen=_MAX_LISTED)
         totals = tuple(a + b for a, b in zip(self.totals, counts, strict=True))
-        return _History(stream, number + 1, totals, listed)  # type: ignore[arg-type]
+        return _History(stream, number + 1, totals, listed)
 
     def roll(self) -> list[Entry]:
         pairs = zip(self.stream.groups, self.stream.kept, strict=True)

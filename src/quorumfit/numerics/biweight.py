@@ -1,9 +1,9 @@
 """Tukey's biweight on a chunk of residuals, and the census of them that tunes it."""
 
 import numpy as np
-from numba import njit
 
 from quorumfit.contracts import Floats
+from quorumfit.numerics.compiling import kernel
 
 #: A residual of u scales falls at N_BINS·u / (u + KNEE): finely near zero, and finite for any u.
 N_BINS = 48
@@ -12,7 +12,7 @@ KNEE = 3.0
 FARTHEST_ROUNDING = 1e18
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@kernel(error_model="numpy")
 def weigh(
     residuals: Floats,
     leverage: Floats,

@@ -1,17 +1,17 @@
 """Cholesky factors of semidefinite matrices, in which the first of several aliases is kept."""
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
 from quorumfit.contracts import Floats
+from quorumfit.numerics.compiling import kernel
 from quorumfit.numerics.standardize import FAST_MATH, LARGEST
 
 #: A column is an alias when the earlier ones leave no more than this share of its squared length.
 ALIAS_TOLERANCE = 1e-12
 
 
-@njit(cache=True, nogil=True, fastmath=FAST_MATH, error_model="numpy")
+@kernel(fastmath=FAST_MATH, error_model="numpy")
 def factor(
     gram: Floats, ridge: Floats, floor: Floats, order: NDArray[np.intp], root: Floats
 ) -> int:
@@ -41,7 +41,7 @@ def factor(
     return rank
 
 
-@njit(cache=True, nogil=True, fastmath=FAST_MATH, error_model="numpy")
+@kernel(fastmath=FAST_MATH, error_model="numpy")
 def solve(root: Floats, order: NDArray[np.intp], right: Floats, answer: Floats) -> None:
     """Solve with `factor`'s root. Aliases, and terms outside `order`, come out as zero."""
     size = len(order)

@@ -1,16 +1,16 @@
 """The inner loop of a shard's high-breakdown regression."""
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
 from quorumfit.contracts import Floats
 from quorumfit.numerics.cholesky import factor, solve
+from quorumfit.numerics.compiling import kernel
 from quorumfit.numerics.design import add_gram, add_transposed, multiply
 from quorumfit.numerics.scales import biweight_radius, select
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@kernel(error_model="numpy")
 def concentrate(
     z: Floats,
     codes: NDArray[np.int32],

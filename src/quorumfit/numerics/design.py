@@ -6,16 +6,16 @@ The terms are the columns of z, then the levels of each category, which start at
 from typing import Any
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
 from quorumfit.contracts import Floats
+from quorumfit.numerics.compiling import kernel
 from quorumfit.numerics.standardize import FAST_MATH
 
 _PANEL_ROWS = 256
 
 
-@njit(cache=True, nogil=True, fastmath=FAST_MATH)
+@kernel(fastmath=FAST_MATH)
 def multiply(
     z: Floats, codes: NDArray[np.int32], starts: NDArray[np.intp], theta: Floats, out: Floats
 ) -> None:
@@ -29,7 +29,7 @@ def multiply(
         out[i] = total
 
 
-@njit(cache=True, nogil=True, fastmath=FAST_MATH)
+@kernel(fastmath=FAST_MATH)
 def add_transposed(
     z: Floats, codes: NDArray[np.int32], starts: NDArray[np.intp], values: Floats, out: Floats
 ) -> None:
@@ -42,7 +42,7 @@ def add_transposed(
             out[np.uintp(starts[c] + codes[i, c])] += value
 
 
-@njit(cache=True, nogil=True, fastmath=FAST_MATH)
+@kernel(fastmath=FAST_MATH)
 def add_gram(
     z: Floats, codes: NDArray[np.int32], starts: NDArray[np.intp], weights: Floats, gram: Floats
 ) -> None:
@@ -73,7 +73,7 @@ def add_gram(
             gram[a, b] += sums[a, b]
 
 
-@njit(cache=True, nogil=True, fastmath=FAST_MATH)
+@kernel(fastmath=FAST_MATH)
 def _add_products(panel: Floats, length: int, sums: Floats) -> None:
     """Add the products of the panel's rows to sums, in the 4 × 4 tiles of its lower triangle.
 

@@ -1,11 +1,11 @@
 """The inner loop of a shard's high-breakdown centre and scatter."""
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
 from quorumfit.contracts import Floats
 from quorumfit.numerics.cholesky import ALIAS_TOLERANCE, factor
+from quorumfit.numerics.compiling import kernel
 from quorumfit.numerics.scales import select
 from quorumfit.numerics.standardize import FAST_MATH
 
@@ -17,7 +17,7 @@ _READMIT = 2.326
 _TIES = 1 + 1e-7
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@kernel(error_model="numpy")
 def attract(
     points: Floats,
     ridge: Floats,
@@ -63,7 +63,7 @@ def attract(
                 keep[i] = distances[i] <= edge * _TIES
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _cubed(inverse_dof: float, quantile: float) -> float:
     """Return a quantile of chi-square over its mean, as Wilson and Hilferty approximate it."""
     variance = 2 / 9 * inverse_dof
@@ -71,7 +71,7 @@ def _cubed(inverse_dof: float, quantile: float) -> float:
     return root * root * root
 
 
-@njit(cache=True, nogil=True, fastmath=FAST_MATH, error_model="numpy")
+@kernel(fastmath=FAST_MATH, error_model="numpy")
 def _gather(
     points: Floats, keep: NDArray[np.bool_], center: Floats, offsets: Floats, chosen: Floats
 ) -> int:
@@ -95,7 +95,7 @@ def _gather(
     return count
 
 
-@njit(cache=True, nogil=True, fastmath=FAST_MATH, error_model="numpy")
+@kernel(fastmath=FAST_MATH, error_model="numpy")
 def _whiten(
     scatter: Floats, count: int, ridge: Floats, order: NDArray[np.intp], whitener: Floats
 ) -> None:
@@ -120,7 +120,7 @@ def _whiten(
                 target[c] -= share * source[c]
 
 
-@njit(cache=True, nogil=True, fastmath=FAST_MATH, error_model="numpy")
+@kernel(fastmath=FAST_MATH, error_model="numpy")
 def _lengths(images: Floats, keep: NDArray[np.bool_], lengths: Floats, copy: Floats) -> float:
     """Write each image's squared length twice, and return the sum of those kept."""
     total = 0.0

@@ -1,9 +1,9 @@
 """The geometric median's passes over the points."""
 
 import numpy as np
-from numba import njit
 
 from quorumfit.contracts import Floats
+from quorumfit.numerics.compiling import kernel
 
 #: Lengths between the reciprocal of this and itself can be cubed without overflow.
 HUGE = 1e80
@@ -11,10 +11,10 @@ HUGE = 1e80
 _TILE = 264
 
 # Sums may be reordered, so that they vectorise; NaN and infinity keep their meaning.
-_kernel = njit(cache=True, nogil=True, fastmath={"reassoc", "contract"}, error_model="numpy")
+_kernel = kernel(fastmath={"reassoc", "contract"}, error_model="numpy")
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def _offset(value: float, origin: float, position: float) -> float:
     """Subtract in this order, which the kernels' own arithmetic would be free to change."""
     return (value - origin) - position

@@ -1,9 +1,9 @@
 """Kernels that measure how closely a fit holds the majority of the rows."""
 
 import numpy as np
-from numba import njit
 
 from quorumfit.contracts import Floats
+from quorumfit.numerics.compiling import kernel
 from quorumfit.numerics.quantiles import NORMAL_MAD
 from quorumfit.numerics.standardize import FAST_MATH
 
@@ -13,7 +13,7 @@ INLIER_WINDOW = 3.5
 _NEAR_MISS = 2.0137
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def select(values: Floats, rank: int) -> float:
     """Return the value of this rank, counted from zero. Reorders `values`."""
     low, high = 0, len(values)
@@ -40,7 +40,7 @@ def select(values: Floats, rank: int) -> float:
         low = equal
 
 
-@njit(cache=True, nogil=True, fastmath=FAST_MATH, error_model="numpy")
+@kernel(fastmath=FAST_MATH, error_model="numpy")
 def biweight_radius(sizes: Floats, weights: Floats, lost: float, start: float) -> float:
     """Return the c at which Σ weight·ρ(size / c) = lost, for the biweight ρ that rises to one.
 
@@ -60,7 +60,7 @@ def biweight_radius(sizes: Floats, weights: Floats, lost: float, start: float) -
     return radius
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@kernel(error_model="numpy")
 def net_radius(ordered: Floats, weights: Floats, needed: float) -> float:
     """Return the least residual size within which lies a weight of `needed`, net of chance.
 
@@ -79,7 +79,7 @@ def net_radius(ordered: Floats, weights: Floats, needed: float) -> float:
     return ordered[-1]
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@kernel(error_model="numpy")
 def interpolate(x: float, xs: Floats, ys: Floats) -> float:
     """Evaluate the piecewise linear function through (xs, ys), which is level beyond its ends."""
     low, high = 0, len(xs) - 1
@@ -96,7 +96,7 @@ def interpolate(x: float, xs: Floats, ys: Floats) -> float:
     return ys[low] + (ys[high] - ys[low]) * (x - xs[low]) / (xs[high] - xs[low])
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@kernel(error_model="numpy")
 def chance_density(sizes: Floats, below: Floats, scale: float) -> float:
     """Return the weight per scale of the rows that land near a fit by chance.
 
@@ -110,7 +110,7 @@ def chance_density(sizes: Floats, below: Floats, scale: float) -> float:
     return least
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@kernel(error_model="numpy")
 def inlier_scale(sizes: Floats, below: Floats, start: float) -> float:
     """Return the normal scale of the residuals near zero, which outliers do not inflate.
 

@@ -1,12 +1,12 @@
 """The likelihood of labels of which some are drawn at random, and its derivatives."""
 
 import numpy as np
-from numba import njit
 
 from quorumfit.contracts import Floats
+from quorumfit.numerics.compiling import kernel
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@kernel(error_model="numpy")
 def score_labels(
     predictors: Floats,
     labels: Floats,

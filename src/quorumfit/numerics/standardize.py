@@ -1,10 +1,10 @@
 """The one kernel that reads the user's array. All others see its small, tidy output."""
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
 from quorumfit.contracts import Floats
+from quorumfit.numerics.compiling import kernel
 
 #: Lets loops vectorise, while NaN and infinity keep their meaning.
 FAST_MATH = {"reassoc", "contract", "nsz"}
@@ -12,7 +12,7 @@ FAST_MATH = {"reassoc", "contract", "nsz"}
 LARGEST = 1e30
 
 
-@njit(cache=True, nogil=True, fastmath=FAST_MATH, error_model="numpy")
+@kernel(fastmath=FAST_MATH, error_model="numpy")
 def standardize(
     numbers: NDArray[np.floating],
     rows: NDArray[np.intp],
@@ -47,7 +47,7 @@ def standardize(
         leverage[t] = total
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@kernel(error_model="numpy")
 def gather_sides(
     rows: NDArray[np.intp],
     all_codes: NDArray[np.int32],

@@ -54,6 +54,14 @@ class Quorum:
         self._shards = dict(shards)
         self.n_rows = n_rows or {}
 
+    def relabel(self, labels: list[Any], moved: Mapping[int, int]) -> None:
+        self._labels = labels
+        self.faults = {new: self.faults[old] for old, new in moved.items()}
+        self._strikes.clear()
+
+    def errors(self) -> list[BaseException]:
+        return [fault.error for fault in self.faults.values() if fault.error]
+
     def ask(self, question: Question[Answer], stage: str) -> Answers[Answer]:
         self.n_rounds += 1
         replies = self._collect(question, self._shards, stage)

@@ -113,7 +113,9 @@ class RegressionModel:
         tallies = {j: one.tally for j, one in zip(audits.shards, audits.values, strict=True)}
         reasons = {j: self._reason(j, tally, fit) for j, tally in tallies.items()}
         rejected = {j: reason for j, reason in reasons.items() if reason}
-        return Outcome(fit, tallies, rejected, self._notes(fit, list(tallies.values())))
+        n_rows = sum(tally.n_rows for tally in tallies.values())
+        n_off = sum(tally.n_outliers for tally in tallies.values())
+        return Outcome(fit, tallies, rejected, degeneracies(fit, self._names, n_rows, n_off))
 
     def _read(self, proposals: Answers[Proposal]) -> tuple[Estimates, list[Proposal]]:
         """Learn from the proposals what the later rounds need, and return those with rows."""
@@ -178,21 +180,21 @@ class RegressionModel:
         theirs, ours = (fit.linear.coefficients(theta)[term] for theta in (own, agreed))
         return f"{reason}; its own fit has {self._names[term]} = {theirs:.4g}, not {ours:.4g}"
 
-    def _notes(self, fit: RegressionFit, tallies: list[Tally]) -> list[str]:
-        notes = []
-        n_rows = sum(tally.n_rows for tally in tallies)
-        n_off = sum(tally.n_outliers for tally in tallies)
-        if fit.scale == 0 and n_off >= n_rows / 10:
-            notes.append(
-                f"This is an exact fit: {n_rows - n_off:,} of {n_rows:,} rows lie exactly on it, "
-                f"so the other {n_off:,} count as outliers. If they are real, set max_outliers "
-                f"below {n_off / n_rows:.2f}."
-            )
-        lost = [self._names[t] for t in np.flatnonzero(fit.linear.free & ~fit.linear.estimable)]
-        if lost:
-            more = f" and {len(lost) - 10} more" if len(lost) > 10 else ""
-            notes.append(
-                f"Not estimable, and set to 0: {', '.join(lost[:10])}{more}. Among the fitted "
-                "rows each is constant, or a combination of earlier columns."
-            )
-        return notes
+
+def degeneracies(fit: RegressionFit, names: list[str], n_rows: int, n_off: int) -> list[str]:
+    """Say if the fit is exact, with `n_off` outliers, and which terms cannot be estimated."""
+    notes = []
+    if fit.scale == 0 and n_off >= n_rows / 10:
+        notes.append(
+            f"This is an exact fit: {n_rows - n_off:,} of {n_rows:,} rows lie exactly on it, "
+            f"so the other {n_off:,} count as outliers. If they are real, set max_outliers "
+            f"below {n_off / n_rows:.2f}."
+        )
+    lost = [names[t] for t in np.flatnonzero(fit.linear.free & ~fit.linear.estimable)]
+    if lost:
+        more = f" and {len(lost) - 10} more" if len(lost) > 10 else ""
+        notes.append(
+            f"Not estimable, and set to 0: {', '.join(lost[:10])}{more}. Among the fitted "
+            "rows each is constant, or a combination of earlier columns."
+        )
+    return notes
