@@ -186,6 +186,7 @@ def test_a_stray_word_is_named_with_its_line(save, line):
         ("PAR1", "t.parquet", "cut short"),
         (CLEAN, "t.xlsx", "not a workbook"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",  # Gzip's bytes hold the time.
 )
 def test_a_damaged_file_is_refused_with_the_cause(save, content, name, message):
     with pytest.raises(ReadError, match=message):
