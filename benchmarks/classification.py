@@ -17,6 +17,7 @@ SCENARIOS = [
     ("leverage", "whole", 0.4),
     ("flip", "even", 0.2),
 ]
+OURS = ("quorumfit", "quorumfit, 50 shards")
 SHAPES = [(100_000, 20, 50), (30_000, 8, 10)]
 #: The solver's tolerances, of which the loosest that reaches our precision is the peer.
 TOLERANCES = (1e-4, 1e-5, 1e-6, 1e-7)
@@ -32,21 +33,23 @@ def plain_fit(X, y):
 
 def scenario_fit(name, n, p, fraction):
     case = datasets.classification(n, p, fraction=fraction)
-    model = qf.RobustLogisticRegression() if name == "quorumfit" else LogisticRegression(tol=name)
+    is_ours = isinstance(name, str)
+    model = qf.RobustLogisticRegression() if is_ours else LogisticRegression(tol=name)
+    extra = {"shards": case.shard} if name == OURS[1] else {}
     model.fit(case.X[:20_000], case.y[:20_000])  # Loads the code, which is no part of a fit.
-    return lambda: {"value": parameters(model.fit(case.X, case.y))}
+    return lambda: {"value": parameters(model.fit(case.X, case.y, **extra))}
 
 
 def speed():
     rows = []
     for n, p, fraction in [(100_000, 20, 0.2), (1_000_000, 50, 0.2), (1_000_000, 50, 0.0)]:
         case = datasets.classification(n, p, fraction=fraction)
-        results = {"quorumfit": run_python(scenario_fit, "quorumfit", n, p, fraction, repeats=3)}
+        results = {name: run_python(scenario_fit, name, n, p, fraction, repeats=3) for name in OURS}
         optimum = parameters(plain_fit(case.X, case.y))
         for tolerance in TOLERANCES:
             peer = run_python(scenario_fit, tolerance, n, p, fraction, repeats=3)
-            # We stop within a hundredth of a standard error, which is about 3 / √n.
-            if np.sqrt(np.mean((peer.values["value"] - optimum) ** 2)) < 0.03 / np.sqrt(n):
+            # We stop within a thirtieth of a standard error, which is about 3 / √n.
+            if np.sqrt(np.mean((peer.values["value"] - optimum) ** 2)) < 0.1 / np.sqrt(n):
                 break
         results[f"LogisticRegression, tol={tolerance:g}"] = peer
         if n <= 100_000:

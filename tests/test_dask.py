@@ -206,7 +206,8 @@ def test_a_shard_that_always_misbehaves_costs_only_itself(client, monkeypatch, a
     sabotage(monkeypatch, Strike(action, 4))
     model = qf.RobustRegression(engine=client, timeout=TIMEOUT).fit(*arrays())
     assert_fit_without(model, [4], status)
-    assert len(before - set(client.nthreads())) == (2 if action == "kill" else 0)
+    # The second worker that it kills may be the first one's successor.
+    assert len(before - set(client.nthreads())) in ((1, 2) if action == "kill" else (0,))
 
 
 @pytest.mark.parametrize("persisted", [False, True])

@@ -76,6 +76,13 @@ def test_drifting_shards_are_named():
     assert set(shards.index[shards.status == "rejected"]) == set(case.shard[case.outlier])
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_clean_shards_beside_spoiled_ones_are_never_named(seed):
+    case = datasets.regression(placement="whole", fraction=0.4, seed=seed)
+    shards = fit(case).shards_
+    assert set(shards.index[shards.status != "ok"]) == set(case.shard[case.outlier])
+
+
 def test_the_median_survives_whole_shards_that_break_the_mean():
     cases = [datasets.regression(20_000, 5, 10, 0.3, "mirror", "whole", seed) for seed in range(3)]
     assert error_ratio(cases, lambda case: fit(case, refine=False)) < 4

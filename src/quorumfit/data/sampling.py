@@ -12,8 +12,9 @@ _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 def auto_shard_count(n_rows: int, n_terms: int) -> int:
     """Choose k from the table's shape alone, so that the answer is the same on any machine."""
-    count = min(math.isqrt(n_rows // max(1_000, 20 * n_terms)), _MAX_AUTO_SHARDS)
-    return count if count >= 3 else 1  # A median of two is their mean.
+    root = math.sqrt(n_rows / max(1_000, 20 * n_terms))
+    # Each shard has a fixed cost. Multiples of four keep two or four cores equally busy.
+    return min(4 * max(round(root / 8), 1), _MAX_AUTO_SHARDS) if root >= 3 else 1
 
 
 def deal(n_rows: int, n_shards: int, seed: int) -> list[NDArray[np.intp]]:

@@ -16,7 +16,10 @@ _MOST_CELLS = 20_000_000
 
 def sample_size(layout: Layout, n_shards: int, whole: bool = False) -> int:
     """Return the rows that a shard needs for a rough linear fit, or for a `whole` one."""
-    rough = max(20 * (1 + layout.n_numbers) + 5 * sum(layout.n_levels), 300, 3_000 // n_shards)
+    a_number = min(max(320 // n_shards, 10), 20)  # Many shards make up for each one's roughness.
+    rough = max(
+        a_number * (1 + layout.n_numbers) + 5 * sum(layout.n_levels), 300, 3_000 // n_shards
+    )
     return max(rough, whole * _MOST_CELLS // (6 + layout.n_numbers))
 
 

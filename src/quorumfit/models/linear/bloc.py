@@ -8,6 +8,7 @@ from quorumfit.contracts import Flags, Floats
 _FEWEST_SHARDS = 8
 #: A bloc holds at least this share of the shards, and is likelier by this much than mere variety.
 _LEAST_SHARE, _LEAST_EVIDENCE = 0.15, 1.0
+_LEAST_GAP = 2.5  # between the camps, in standard errors of a typical shard
 #: Choosing the direction that spreads the shards most also inflates the noise along it.
 _NOISE = 1.2
 
@@ -43,7 +44,8 @@ def find_bloc(offsets: Floats, variances: Floats, voice: Floats) -> Flags:
     widened = variances + max(float(np.mean(centred**2 - variances)), 0)
     in_one = -(centred**2 / widened + np.log(widened * precisions)) / 2
     is_tight = np.mean(precisions * (centred - np.where(members > 0.5, *means[::-1])) ** 2) < 1.5
-    if not is_tight or (in_camps - in_one).sum() < _LEAST_EVIDENCE:
+    is_apart = np.ptp(means) > _LEAST_GAP * np.sqrt(np.median(variances))
+    if not (is_tight and is_apart) or (in_camps - in_one).sum() < _LEAST_EVIDENCE:
         return nobody
     bloc = members > 0.5 if voice @ members < voice.sum() / 2 else members < 0.5
     return bloc if bloc.mean() >= _LEAST_SHARE and 2 * voice @ bloc < voice.sum() else nobody

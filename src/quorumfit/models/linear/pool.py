@@ -65,7 +65,7 @@ class Pool:
 
         kept = jury.agreeing(measure, appeal)
         if seeks_bloc:
-            kept &= ~free._bloc(kept & (jury.size > 0), jury.voice, variances)
+            kept &= ~free._bloc(kept & (jury.size > jury.dof), jury.voice, variances)
         return kept, jury.offsets(measure(kept))
 
     def _bloc(self, kept: Flags, voice: Floats, variances: Floats) -> Flags:

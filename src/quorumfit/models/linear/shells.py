@@ -10,6 +10,8 @@ from quorumfit.numerics.quantiles import middle, sketch, weighted_median
 
 #: The edges of the shells into which rows are sorted by leverage, in units of the guard's limit.
 SHELL_EDGES = np.array([0.25, 0.5, 1, 2, 4, 16, 256])
+#: Roughly the largest leverage in each shell, and so the information in one of its rows.
+SHELL_TOPS = np.append(SHELL_EDGES, 1e12)
 #: Which shells lie within the guard.
 GUARDED = np.append(SHELL_EDGES <= 1, False)
 _N_QUANTILES = 10

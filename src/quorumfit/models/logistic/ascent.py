@@ -21,9 +21,7 @@ class Ascent:
 
     def __init__(self, problem: Problem, head: Head, start: Floats) -> None:
         self._head, self._max_outliers = head, problem.max_outliers
-        # This much noise bounds any one row's loss, and is too little to bend a clean fit.
-        least = 0.01 / max(problem.total_weight, problem.sampler.size)
-        self._least = np.full(head.n_classes, least * (problem.max_outliers > 0))
+        self._least = np.full(head.n_classes, problem.least_noise)
         self._is_noisy = bool(head.noise(start).any())
         self._n_switches = 0 if problem.can_fit_noise(head) else _MAX_SWITCHES
         self.may_lose = False  # whether the latest step gave up noise, and so some likelihood

@@ -27,6 +27,11 @@ class Problem:
     total_weight: float  # of all shards' rows, roughly
     prior: float  # the ridge on a feature of unit variance, where the user gave none
 
+    @property
+    def least_noise(self) -> float:
+        """The noise that bounds any one row's loss, and is too little to bend a clean fit."""
+        return (self.max_outliers > 0) * 0.01 / max(self.total_weight, self.sampler.size)
+
     def can_fit_noise(self, head: Head) -> bool:
         """With few rows a coefficient, fitted noise only excuses the rows that do not overfit."""
         n_rows = self.total_weight / min(self.sampler.layout.max_weight, 1)

@@ -7,6 +7,7 @@ from operator import is_not
 import numpy as np
 
 from quorumfit.contracts import Answers, Floats
+from quorumfit.models.linear.shells import SHELL_TOPS
 from quorumfit.models.logistic import verdict
 from quorumfit.models.logistic.ascent import Ascent
 from quorumfit.models.logistic.problem import PerHead, Problem, shares_of
@@ -62,11 +63,12 @@ class Refinement:
             trust = np.minimum(trust, old.trust)
         self.estimate = self._weighted(replace(old, parameters=parameters, trust=trust), shares)
         self._before = old, heard
-        is_regrouped = np.abs(trust - old.trust) @ sum(s.shell_weights for s in kept) > 0
+        information = sum(summary.shell_weights for summary in kept) * SHELL_TOPS
+        is_regrouped = np.abs(trust - old.trust) @ information > 0.003 * old.trust @ information
         ratio = min(move / self._last_move, 1.0) if self._last_move else 1.0
         self._last_move = 0.0 if is_regrouped or rejected != set(self.reasons) else move
-        # A hundredth of a standard error; a lone shard's rounds are cheap, so it goes further.
-        tolerance = 1e-9 if self._n_shards == 1 else 0.01
+        # A thirtieth of a standard error; a lone shard's rounds are cheap, so it goes further.
+        tolerance = 1e-9 if self._n_shards == 1 else 0.033
         return bool(is_regrouped or self._n_steps == 1 or move * ratio > tolerance)
 
     def _step(self, kept: list[Summary], unit: float) -> tuple[PerHead, PerHead, float]:

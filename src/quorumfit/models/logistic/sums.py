@@ -33,7 +33,10 @@ class Estimate:
     trust: Floats  # 0 or 1 for each shell of leverage
 
     def row_weights(self, head: Head, chunk: Chunk) -> Floats:
-        return chunk.weights * self.class_weights[head.column][head.labels(chunk)]
+        weights = self.class_weights[head.column]
+        return (
+            chunk.weights if (weights == 1).all() else chunk.weights * weights[head.labels(chunk)]
+        )
 
     def doubts(
         self, head: Head, labels: Ints, truth: Floats, shells: Ints
@@ -152,8 +155,12 @@ class Audit:
 
 
 def _derivatives(problem: Problem, estimate: Estimate, observed: bool) -> list[Derivatives]:
-    pairs = zip(problem.heads, estimate.parameters, strict=True)
-    return [Derivatives(head, own, problem.can_fit_noise(head), observed) for head, own in pairs]
+    sums = []
+    for head, own in zip(problem.heads, estimate.parameters, strict=True):
+        # Noise that the fit left at its floor has no part in the standard errors.
+        is_fixed = observed and head.noise(own).max() < 2 * problem.least_noise
+        sums.append(Derivatives(head, own, problem.can_fit_noise(head) and not is_fixed, observed))
+    return sums
 
 
 def _screen_derivatives(heads: tuple[Head, ...], scores: PerHead, matrices: PerHead) -> None:

@@ -153,7 +153,7 @@ class RegressionModel:
 
     def _able(self, proposals: list[Proposal]) -> Any:
         """Flag the shards with enough rows for a robust fit of their own."""
-        least = 1 + min(2 * self._majority.n_free, 20 * (1 + self._layout.n_numbers))
+        least = 1 + min(2 * self._majority.n_free, 9 * (1 + self._layout.n_numbers))
         return np.array([proposal.n_sampled > least for proposal in proposals])
 
     def _plain(self, theta: Floats, scale: float) -> Estimate:

@@ -14,7 +14,7 @@ from quorumfit.models.screens import require, require_finite, require_gram
 from quorumfit.numerics.concentration import concentrate
 from quorumfit.numerics.quantiles import middle
 
-_SCOUTING_STEPS = 3
+_SCOUTING_STEPS = 2
 # Random subsets of as many rows as terms are seldom clean beyond this many terms.
 _MAX_TERMS_FOR_SUBSETS = 12
 _MAX_SUBSETS = 500
@@ -57,7 +57,7 @@ class Propose:
             rows = rng.choice(len(sample.z), self.search_size, replace=False)
             search = _Search(problem, sample.take(rows), self.n_shards)
         rivals, loss = search.best_two()
-        theta, gram, scale = whole.polish(rivals[0])
+        theta, gram, scale = whole.polish(rivals[0], 2 if search is whole else 4)
         return Proposal(theta, gram / n_sampled, rivals, loss, scale, quantiles, n_sampled, density)
 
     def screen(self, answer: Proposal, n_rows: int | None) -> None:
@@ -110,26 +110,26 @@ class _Search:
         """Return the best S-estimate and its rival, and the loss of the first."""
         if not self._majority.lost:
             return self._least_squares.thetas[[0, 0]], float(self._losses(self._least_squares)[0])
-        scouts = self._start(np.vstack([self._halves(), self._subsets()]))
-        radii = self._step(scouts, _SCOUTING_STEPS)
-        scouts = scouts.take(np.argsort(radii, kind="stable")[:5])
         # A tiny table's S-scale is the final one, so more starts go on, and to more digits.
         is_final = self._n_shards == 1 and self._majority.plenty < 1
-        n_finalists, tolerance = (5, 1e-9) if is_final else (1, 3e-3)
-        best = scouts.take(np.argsort(self._losses(scouts), kind="stable")[:n_finalists])
+        n_finalists, tolerance = (5, 1e-9) if is_final else (1, 1.5e-2)
+        scouts = self._start(np.vstack([self._halves(), self._subsets()]))
+        radii = self._step(scouts, _SCOUTING_STEPS)
+        best = scouts.take(np.argsort(radii, kind="stable")[:n_finalists])
         self._step(best, 200, tolerance)
-        best = best.take([self._losses(best).argmin()])
+        losses = self._losses(best)
+        theta, residuals = best.thetas[losses.argmin()], best.residuals[losses.argmin()]
         # A fit that outliers have captured rejects good rows only, so those make a clean start.
-        rival = self._start(_lower_half(-np.abs(best.residuals[0]))[None])
+        rival = self._start(_lower_half(-np.abs(residuals))[None])
         self._step(rival, _SCOUTING_STEPS)
-        losses = np.concatenate([self._losses(best), self._losses(rival)])
-        if losses[1] < 1.5 * losses[0]:
+        loss, rival_loss = losses.min(), self._losses(rival)[0]
+        if rival_loss < (1.5 if is_final else 1.1) * loss:
             self._step(rival, 200, tolerance)
-            losses[1] = self._losses(rival)[0]
-        order = np.argsort(losses, kind="stable")
-        return np.vstack([best.thetas, rival.thetas])[order], float(losses.min())
+            rival_loss = self._losses(rival)[0]
+        both = np.array([theta, rival.thetas[0]])
+        return (both, float(loss)) if loss <= rival_loss else (both[::-1], float(rival_loss))
 
-    def polish(self, theta: Floats) -> tuple[Floats, Floats, float]:
+    def polish(self, theta: Floats, n_steps: int) -> tuple[Floats, Floats, float]:
         """Regain efficiency with a few M-steps. Also return the inliers' Gram matrix and scale."""
         residuals = self._problem.residuals(self._sample, theta)
         scale = self._majority.scale(np.sort(np.abs(residuals)), self._ones)
@@ -137,7 +137,7 @@ class _Search:
         radius = radius if self._majority.lost else np.inf
         weights = (1 - np.minimum(np.abs(residuals) / radius, 1) ** 2) ** 2
         fit = _Fits(theta[None].copy(), residuals[None], weights[None])
-        self._step(fit, 3, radius=radius)
+        self._step(fit, n_steps, radius=radius)
         return fit.thetas[0], mirror(self._gram), scale
 
     def _halves(self) -> Floats:

@@ -135,7 +135,9 @@ class Refinement:
         A lone shard's rounds are cheap, so it goes on to many more digits.
         """
         rounding = 1e-4 * self._problem.resolution(self.estimate.theta) / self.estimate.scale
-        return max(3e-8 if self._is_alone else 0.01 * np.sqrt(rank / self.n_rows), rounding)
+        # A narrowed reach means outliers that cross the fit, whose bias dwarfs the last steps.
+        share = 0.01 if self.estimate.reach > 4 else 0.1
+        return max(3e-8 if self._is_alone else share * np.sqrt(rank / self.n_rows), rounding)
 
     def _judge(self, pool: Pool) -> None:
         is_exact = self._problem.is_exact(self.estimate.theta, self.estimate.scale)

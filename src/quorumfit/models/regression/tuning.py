@@ -6,7 +6,7 @@ from enum import Enum, auto
 import numpy as np
 
 from quorumfit.contracts import Flags, Floats
-from quorumfit.models.linear.shells import GUARDED, SHELL_EDGES
+from quorumfit.models.linear.shells import GUARDED, SHELL_TOPS
 from quorumfit.models.regression.census import Noise, outlier_cutoff, shell_trust, weights_of_bins
 from quorumfit.models.regression.ledger import Ledger
 from quorumfit.models.regression.problem import STANDARD_REACH, Majority, Problem
@@ -17,7 +17,6 @@ _TIGHT_REACH = 2.0
 _FEW_ROWS, _STILL = 1_000, 0.15
 #: After this many rounds the reach and trust only fall, or they could chase the fit in circles.
 _PATIENCE = 12
-_SHELL_TOPS = np.append(SHELL_EDGES, 1e12)
 
 
 class Phase(Enum):
@@ -87,5 +86,5 @@ class Tuner:
 
 def regrouped(old: Estimate, new: Estimate, census: Floats) -> float:
     """Return roughly what share of the fit's information a change of trust lets in or out."""
-    information = (census @ weights_of_bins(new.reach)[0]) * _SHELL_TOPS
+    information = (census @ weights_of_bins(new.reach)[0]) * SHELL_TOPS
     return float(np.abs(new.trust - old.trust) @ information / max(information.sum(), 1e-300))
