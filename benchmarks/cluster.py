@@ -58,7 +58,7 @@ def main():
     shape = options.rows, options.features, options.partitions
     # ADMM is dask-ml's default solver. L-BFGS is tried too, so that the quicker one counts.
     runs = [("quorumfit", 2), ("quorumfit", 1), ("dask-ml, lbfgs", 2), ("dask-ml, admm", 2)]
-    results = [run_python(fitting, *run, *shape, repeats=4, time_limit=180) for run in runs]
+    results = [run_python(fitting, *run, *shape, repeats=4, time_limit=60) for run in runs]
     rows = [
         [*run, result.failure, "", ""]
         if result.failure

@@ -18,7 +18,7 @@ import numpy as np
 import psutil
 
 MEMORY_LIMIT_GB = 18
-TIME_LIMIT_S = 300
+TIME_LIMIT_S = 100
 #: A call slower than this is timed once: warming up no longer matters to it.
 SLOW_S = 5.0
 

@@ -9,7 +9,7 @@ KINDS = ("normal", "a fifth far away", "unequal spreads")
 PCAPP = ("l1median_VaZh", "l1median_HoCr", "l1median_CG")
 # These keep a d × d matrix, which at d = 100,000 is 80 GB.
 PCAPP_NARROW = ("l1median", "l1median_NLM", "l1median_BFGS", "l1median_NM")
-TIME_LIMIT_S = 60
+TIME_LIMIT_S = 15
 
 
 def make_points(shape, kind):
