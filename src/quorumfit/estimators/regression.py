@@ -21,7 +21,8 @@ from quorumfit.estimators.coefficients import (
 )
 from quorumfit.estimators.streaming import StreamingEstimator
 from quorumfit.estimators.summary import Summary, format_number, row_facts, t_quantile
-from quorumfit.models.regression.model import RegressionModel, Settings, degeneracies
+from quorumfit.models.regression.findings import degeneracies
+from quorumfit.models.regression.model import RegressionModel, Settings
 from quorumfit.models.regression.pooling import RegressionPooling, widen
 from quorumfit.models.regression.problem import rounding_growth
 from quorumfit.models.regression.result import RegressionFit

@@ -12,7 +12,7 @@ from pyarrow import types
 from quorumfit.data.readers import cells
 from quorumfit.data.readers.base import AmbiguousError, Kind, Part, ReadError, Table, option
 
-_PIECE_CELLS = 2**19
+_PIECE_CELLS = 2**21
 _NUMERIC = (types.is_floating, types.is_integer, types.is_decimal, types.is_duration)
 
 
@@ -73,6 +73,7 @@ class ParquetTable(Table):
                 batch_size=max(_PIECE_CELLS // max(len(names), 1), 256),
                 row_groups=range(file.num_row_groups)[part.start : part.stop],
                 columns=names,
+                use_threads=False,  # The shards already keep the cores busy.
             ):
                 values = [
                     self._convert(batch.column(stored[at]), at, kind, n_before)

@@ -22,7 +22,7 @@ class Ascent:
     def __init__(self, problem: Problem, head: Head, start: Floats) -> None:
         self._head, self._max_outliers = head, problem.max_outliers
         self._least = np.full(head.n_classes, problem.least_noise)
-        self._is_noisy = bool(head.noise(start).any())
+        self.is_noisy = bool(head.noise(start).any())
         self._n_switches = 0 if problem.can_fit_noise(head) else _MAX_SWITCHES
         self.may_lose = False  # whether the latest step gave up noise, and so some likelihood
         self.factor: Factor | None = None  # of the latest step
@@ -44,10 +44,10 @@ class Ascent:
         if self._n_switches < _MAX_SWITCHES:
             gap = solve(most)[0] - solve(self._least)[0]
             chi_square = (gap @ information @ gap + ridge @ gap**2) / unit
-            if self._is_noisy != (chi_square > (_LEAVES if self._is_noisy else _ENTERS)):
-                self._is_noisy, self._n_switches = not self._is_noisy, self._n_switches + 1
+            if self.is_noisy != (chi_square > (_LEAVES if self.is_noisy else _ENTERS)):
+                self.is_noisy, self._n_switches = not self.is_noisy, self._n_switches + 1
         # Near zero noise, a few very unlikely labels ask for far too much of it.
-        most = np.minimum(most, 2 * noise + 0.05 * shares) * self._is_noisy
+        most = np.minimum(most, 2 * noise + 0.05 * shares) * self.is_noisy
         self.may_lose = bool((noise > np.maximum(most, self._least)).any())
         step, self.factor = solve(most)
         return step

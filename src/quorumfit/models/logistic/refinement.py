@@ -66,6 +66,8 @@ class Refinement:
         information = sum(summary.shell_weights for summary in kept) * SHELL_TOPS
         is_regrouped = np.abs(trust - old.trust) @ information > 0.003 * old.trust @ information
         ratio = min(move / self._last_move, 1.0) if self._last_move else 1.0
+        if not any(ascent.is_noisy for ascent in self.ascents):
+            ratio *= min(2 * ratio, 1.0)  # Without noise these are Newton's steps, which square it.
         self._last_move = 0.0 if is_regrouped or rejected != set(self.reasons) else move
         # A thirtieth of a standard error; a lone shard's rounds are cheap, so it goes further.
         tolerance = 1e-9 if self._n_shards == 1 else 0.033

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from quorumfit.contracts import Answers, Floats, Layout, Outcome, Question, Tally, TooFewRows
+from quorumfit.contracts import Answers, Flags, Floats, Layout, Outcome, Question, Tally, TooFewRows
 from quorumfit.models.linear.fusion import Estimates
 from quorumfit.models.linear.shells import GUARDED, agreed_limit
 from quorumfit.models.linear.terms import Terms
 from quorumfit.models.regression import result, vote
 from quorumfit.models.regression.census import outlier_cutoff
+from quorumfit.models.regression.findings import Profiles, degeneracies
 from quorumfit.models.regression.problem import STANDARD_REACH, Majority, Problem
 from quorumfit.models.regression.propose import Proposal, Propose
 from quorumfit.models.regression.refinement import Refinement
@@ -21,8 +22,8 @@ from quorumfit.models.sampling import Sampler, credited, sample_size
 from quorumfit.models.survey import Sketch, Survey
 from quorumfit.numerics.quantiles import weighted_median
 
-_ENDLESS_REACH = 1e60
-_FAR_CELL = 5.0
+_ENDLESS_REACH = 1e60  # With it, the biweight is least squares.
+_FAR_CELL = 5.0  # scales from the centre; nearer groups need no rescue
 
 
 @dataclass(frozen=True)
@@ -142,16 +143,12 @@ class RegressionModel:
         # A slope's error is about 1 / √n scales a scale, or several times that.
         self._distant = max(_FAR_CELL**2, n_rows / 100)
         self._shard_thetas = np.full((self._n_shards, len(terms)), np.nan)
-        self._shard_means, self._shard_spreads = np.zeros((2, self._n_shards, len(terms)))
         able = self._able(heard)
         self._shard_thetas[shards[able]] = thetas[able]
-        shares = np.maximum(grams[:, :1, 0], 1e-300)
-        self._shard_means[shards] = means = grams[:, 0] / shares
-        variances = np.einsum("kii->ki", grams) / shares - means**2
-        self._shard_spreads[shards] = np.sqrt(variances.clip(0))
+        self._profiles = Profiles(self._n_shards, shards, grams)
         return estimates, heard
 
-    def _able(self, proposals: list[Proposal]) -> Any:
+    def _able(self, proposals: list[Proposal]) -> Flags:
         """Flag the shards with enough rows for a robust fit of their own."""
         least = 1 + min(2 * self._majority.n_free, 9 * (1 + self._layout.n_numbers))
         return np.array([proposal.n_sampled > least for proposal in proposals])
@@ -170,31 +167,4 @@ class RegressionModel:
             reason = f"it pulls the fit {refinement.offsets[shard]:.2g} scales away"
         else:
             return ""
-        own, agreed = fit.shard_thetas[shard], fit.linear.theta
-        gaps = np.abs(own - agreed) * self._shard_spreads[shard] * fit.linear.estimable
-        offset, noticeable = (own - agreed) @ self._shard_means[shard], 0.3 * fit.scale
-        if not gaps.max() > max(noticeable, 0.03 * abs(offset)):
-            is_offset = abs(offset) > noticeable
-            return f"{reason}; its own fit is offset by {offset:+.4g}" if is_offset else reason
-        term = int(gaps.argmax())
-        theirs, ours = (fit.linear.coefficients(theta)[term] for theta in (own, agreed))
-        return f"{reason}; its own fit has {self._names[term]} = {theirs:.4g}, not {ours:.4g}"
-
-
-def degeneracies(fit: RegressionFit, names: list[str], n_rows: int, n_off: int) -> list[str]:
-    """Say if the fit is exact, with `n_off` outliers, and which terms cannot be estimated."""
-    notes = []
-    if fit.scale == 0 and n_off >= n_rows / 10:
-        notes.append(
-            f"This is an exact fit: {n_rows - n_off:,} of {n_rows:,} rows lie exactly on it, "
-            f"so the other {n_off:,} count as outliers. If they are real, set max_outliers "
-            f"below {n_off / n_rows:.2f}."
-        )
-    lost = [names[t] for t in np.flatnonzero(fit.linear.free & ~fit.linear.estimable)]
-    if lost:
-        more = f" and {len(lost) - 10} more" if len(lost) > 10 else ""
-        notes.append(
-            f"Not estimable, and set to 0: {', '.join(lost[:10])}{more}. Among the fitted "
-            "rows each is constant, or a combination of earlier columns."
-        )
-    return notes
+        return reason + self._profiles.disagreement(shard, fit, self._names)

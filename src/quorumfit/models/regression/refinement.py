@@ -77,19 +77,8 @@ class Refinement:
             # Rows that the old Gram matrix lacks are pulling, so it says nothing of how far to go.
             self.kept = kept_before
             return self._ask(with_gram=True)
-        if shift > max(2 * _LONG_STEP, 0.9 * self._last_move) and self._last_move:
-            step /= (
-                2  # Half a step is about that of reweighted least squares, which never diverges.
-            )
         self.weights = pool.weights(self.kept)
-
-        moved = replace(old, theta=old.theta + step)
-        self.estimate = new = self._tuner.next(moved, ledger, self.kept, shift)
-        if phase is Phase.SETTLE and shift < _LONG_STEP and (self.kept == kept_before).all():
-            self.estimate = self._accelerated(old, new, gram)
-        else:
-            self._anderson.reset()
-        ledger.moved(self.estimate.theta - old.theta)
+        tuned = self._take(step, shift, gram, is_steady=bool((self.kept == kept_before).all()))
         if phase is Phase.TIGHT:
             return self._ask(with_gram=True)
         self._n_steps += 1
@@ -99,23 +88,40 @@ class Refinement:
         if is_ready and (rescue := self._suspicion.rescue(self.estimate, gram, *ledger.misfits())):
             self.question = rescue
             return True
+        remaining, is_stale = self._progress(old, tuned, shift, had_gram)
+        if phase is Phase.SETTLE and remaining <= self._tolerance(factor.rank):
+            return False
+        is_near = self._tuner.phase is Phase.NEAR
+        return self._ask(with_gram=is_stale or is_near or self._is_alone or ledger.lacks_gram)
 
-        let_in = regrouped(old, new, ledger.census[self.kept & ledger.fresh].sum(axis=0))
+    def _take(self, step: Floats, shift: float, gram: Floats, is_steady: bool) -> Estimate:
+        """Move the estimate by a step of `shift` scales. Return it as before any acceleration."""
+        old, was_settling = self.estimate, self._tuner.phase is Phase.SETTLE
+        if self._last_move and shift > max(2 * _LONG_STEP, 0.9 * self._last_move):
+            # Half a step is about that of reweighted least squares, which never diverges.
+            step = step / 2
+        moved = replace(old, theta=old.theta + step)
+        self.estimate = tuned = self._tuner.next(moved, self._ledger, self.kept, shift)
+        if was_settling and is_steady and shift < _LONG_STEP:
+            self.estimate = self._accelerated(old, tuned, gram)
+        else:
+            self._anderson.reset()
+        self._ledger.moved(self.estimate.theta - old.theta)
+        return tuned
+
+    def _progress(
+        self, old: Estimate, new: Estimate, shift: float, had_gram: bool
+    ) -> tuple[float, bool]:
+        """Return the error that likely remains, in scales, and whether the curvature is stale."""
+        census = self._ledger.census[self.kept & self._ledger.fresh].sum(axis=0)
+        let_in = regrouped(old, new, census)
         retuned = abs(np.log(new.scale / old.scale)) + abs(np.log(new.reach / old.reach))
         move = shift + _FOLLOWS_TUNING * (retuned + let_in)
         ratio = min(move / self._last_move, 1.0) if self._last_move else 1.0
         self._last_move = move
-        if phase is Phase.SETTLE and move * ratio <= self._tolerance(factor.rank):
-            return False
-        return self._ask(
-            with_gram=self._is_alone
-            or ledger.lacks_gram
-            or self._tuner.phase is Phase.NEAR
-            or shift > _LONG_STEP
-            or np.abs(step).max() > 0.5 * old.scale  # A rare level has moved.
-            or let_in > 0.02
-            or (ratio > 0.6 and not had_gram)
-        )
+        rare_term_leapt = np.abs(new.theta - old.theta).max() > 0.5 * old.scale
+        is_slow = ratio > 0.6 and not had_gram
+        return move * ratio, bool(shift > _LONG_STEP or let_in > 0.02 or rare_term_leapt or is_slow)
 
     def _accelerated(self, old: Estimate, new: Estimate, gram: Floats) -> Estimate:
         """Extrapolate the fit, its scale and its reach together, since each chases the others."""
