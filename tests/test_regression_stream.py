@@ -31,6 +31,13 @@ def test_wholly_bad_batches_do_not_poison_it_even_when_they_come_first(kind):
     assert model.n_rows_ == 8_000
 
 
+@pytest.mark.parametrize("seed", [100, 101])
+def test_batches_of_one_far_cluster_do_not_capture_it(seed):
+    case = datasets.regression(15_000, 20, 30, 0.3, "cluster", "whole", seed)
+    model = stream(case.X, case.y, 500, order=np.argsort(~case.outlier[::500], kind="stable"))
+    assert error_ratio([case], lambda _: model) <= 1.5
+
+
 def test_it_agrees_with_one_fit_to_all_rows():
     X, y = line(20_000)
     y[::5] += 30

@@ -55,7 +55,12 @@ class RegressionPooling:
         aligned = self._align(fits)
         terms, grams = aligned.terms, aligned.grams
         estimates = Estimates(terms, aligned.thetas, grams / n_rows[:, None, None], n_rows)
-        theta = estimates.informed_median(estimates.median())
+        # The informed median can follow a far cluster, so the plain one stands against it.
+        median = estimates.median()
+        theta = min(
+            (estimates.informed_median(median), median),
+            key=lambda start: float(weighted_median(estimates.distances(start), n_rows)),
+        )
         factors = [terms.factor(gram) for gram in grams]
         wishes = np.array([f.solve(g) for f, g in zip(factors, aligned.pulls(theta), strict=True)])
         typical = max(float(weighted_median(aligned.scales, n_rows)), aligned.resolution)
