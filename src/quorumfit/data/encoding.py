@@ -118,7 +118,7 @@ def heaviest(weights: Floats | None) -> float:
     return 1.0 if weights is None else float(weights.max(initial=0, where=np.isfinite(weights)))
 
 
-def layout_of(schema: Schema, single_precision: bool, max_weight: float) -> Layout:
+def layout_of(schema: Schema, single_precision: bool = False, max_weight: float = 1.0) -> Layout:
     """Describe the blocks of a fit."""
     n_levels = tuple(len(column.levels) for column in schema.categories)
     return Layout(

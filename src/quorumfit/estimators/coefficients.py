@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from quorumfit.contracts import Block, Floats, Ints, Layout
+from quorumfit.contracts import Block, Floats, Ints
 from quorumfit.data.schema import Schema
 from quorumfit.estimators.summary import coefficient_table
 from quorumfit.models.linear.fit import LinearFit
@@ -32,12 +32,6 @@ def shown_terms(schema: Schema, fit: LinearFit) -> NDArray[np.intp]:
             next_number += 1
     terms = np.array(shown, np.intp)
     return terms[fit.free[terms]]
-
-
-def layout_of(schema: Schema) -> Layout:
-    """Return the shape of the blocks that a schema encodes."""
-    n_levels = tuple(len(column.levels) for column in schema.categories)
-    return Layout(len(schema.numbers), n_levels, len(schema.targets))
 
 
 def level_starts(schema: Schema) -> NDArray[np.intp]:

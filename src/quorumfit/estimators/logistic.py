@@ -12,10 +12,10 @@ from scipy.special import expit, softmax
 from sklearn.base import ClassifierMixin
 
 from quorumfit.contracts import Block, Floats, Ints, Layout
+from quorumfit.data.encoding import layout_of
 from quorumfit.data.schema import Column, Schema
 from quorumfit.estimators.base import QuorumEstimator
 from quorumfit.estimators.coefficients import (
-    layout_of,
     level_starts,
     linear_predictor,
     shown_terms,

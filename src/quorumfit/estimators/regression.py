@@ -10,9 +10,9 @@ from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 
 from quorumfit.contracts import Block, Floats, Ints, Layout
+from quorumfit.data.encoding import layout_of
 from quorumfit.data.schema import Schema
 from quorumfit.estimators.coefficients import (
-    layout_of,
     level_starts,
     linear_predictor,
     shown_terms,
