@@ -1,11 +1,15 @@
 import multiprocessing
 import pickle
+import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
 
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import covariance, linear_model
 from sklearn.base import clone
@@ -29,7 +33,8 @@ from quorumfit import (
     geometric_median,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore::quorumfit.QuorumWarning")
+seeds = st.integers(0, 2**32 - 1)
+few = settings(max_examples=6)
 
 
 @pytest.fixture(scope="module")
@@ -154,6 +159,106 @@ def test_bad_shards_are_named_and_their_rows_flagged():
         model = DistributedRobust(LinearRegression()).fit(case.X, case.y, shards=case.shard)
     assert set(model.shards_.query("status == 'rejected'").index) == set(case.shard[case.outlier])
     assert np.mean(model.outlier_mask_ != case.outlier) < 0.001
+
+
+@few
+@given(seeds)
+def test_no_choice_of_units_lets_bad_shards_through(seed):
+    rng = np.random.default_rng(seed)
+    Z, shards = rng.normal(size=(2000, 3)), np.arange(2000) % 10
+    unit, origin, bad = 10.0 ** rng.permutation([-2, 0, 3]), rng.normal(0, 50, 3), shards < 3
+    X, column = (Z + origin) * unit, rng.integers(3)
+    y = Z.sum(axis=1) + rng.normal(size=2000) + 20 * bad * Z[:, unit.argmax()]
+    line = DistributedRobust(LinearRegression()).fit(X, y, shards=shards)
+    assert np.std(line.predict(X) - Z.sum(axis=1)) < 0.6  # The lie is 20; a shard's noise, 0.15.
+    X[bad, column] += 30 * Z[bad, column] * unit[column]
+    cloud = DistributedRobust(covariance.EmpiricalCovariance()).fit(X, shards=shards)
+    assert_allclose(cloud.covariance_ / np.outer(unit, unit), np.eye(3), atol=0.6)
+    for model in (line, cloud):
+        assert model.shards_.query("status == 'rejected'").index.tolist() == [0, 1, 2]
+
+
+def dirty(seed):
+    case = datasets.regression(n=210, p=3, k=7, fraction=0.3, placement="whole", seed=seed)
+    return case.X, case.y, case.shard, np.random.default_rng(seed)
+
+
+@few
+@given(seeds)
+def test_follows_rotations_and_changes_of_the_response(seed):
+    X, y, shards, rng = dirty(seed)
+    turn, trend = np.linalg.qr(rng.normal(size=(3, 3)))[0], rng.normal(size=3)
+    line, moved = (
+        DistributedRobust(LinearRegression()).fit(*rows, shards=shards)
+        for rows in ((X, y), (X @ turn, -7 * y + X @ trend + 2))
+    )
+    assert_allclose(moved.predict(X @ turn), -7 * line.predict(X) + X @ trend + 2, atol=1e-7)
+    for learner, matrix in (
+        (PCA(1), projector),
+        (covariance.EmpiricalCovariance(), lambda model: model.covariance_),
+    ):
+        cloud, moved = (DistributedRobust(learner).fit(x, shards=shards) for x in (X, X @ turn + 5))
+        assert_allclose(matrix(moved), turn.T @ matrix(cloud) @ turn, atol=1e-7)
+
+
+@few
+@given(seeds)
+def test_row_order_and_the_names_of_shards_do_not_matter(seed):
+    X, y, shards, rng = dirty(seed)
+    order, names = rng.permutation(len(y)), rng.permutation(7)
+    model = DistributedRobust(Ridge()).fit(X, y, shards=shards)
+    other = clone(model).fit(X[order], y[order], shards=names[shards[order]])
+    assert_allclose(vector(other), vector(model), atol=1e-8)
+    assert_array_equal(other.outlier_mask_, model.outlier_mask_[order])
+
+
+@few
+@given(seeds, st.sampled_from([Ridge(), TrimmedRegression()]))
+def test_whole_weights_count_as_repeats(seed, learner):
+    X, y, shards, rng = dirty(seed)
+    counts = rng.integers(0, 5, len(y))
+    rows = np.arange(len(y)).repeat(counts)
+    weighted = DistributedRobust(learner).fit(X, y, counts, shards)
+    repeated = DistributedRobust(learner).fit(X[rows], y[rows], shards=shards[rows])
+    assert_allclose(vector(weighted), vector(repeated), atol=1e-8)
+    assert_array_equal(weighted.outlier_mask_[rows], repeated.outlier_mask_)
+
+
+@pytest.mark.filterwarnings("ignore:::sklearn", "ignore:::scipy", "ignore:::numpy")
+@given(arrays(float, (12, 3), elements=st.floats(allow_nan=False, allow_infinity=False)))
+def test_finite_input_gives_finite_parameters_or_a_refusal(cells):
+    for learner in (LinearRegression(), PCA(1), covariance.EmpiricalCovariance()):
+        try:
+            model = DistributedRobust(learner, n_shards=3).fit(cells[:, 1:], cells[:, 0])
+        except (QuorumError, ValueError):
+            assert not 1e-100 < np.ptp(cells / 2, axis=0).min() <= np.abs(cells).max() < 1e100
+        else:
+            for name in ("coef_", "intercept_", "components_", "covariance_", "location_"):
+                assert np.isfinite(getattr(model, name, 0)).all()
+
+
+@pytest.mark.parametrize("learner", [Ridge(), linear_model.PoissonRegressor()], ids=repr)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_only_incomplete_rows_lack_a_prediction(learner, dtype):
+    X = np.random.default_rng(0).random((150_000, 2)).astype(dtype) * dtype([1, 0])
+    model = DistributedRobust(learner).fit(X[:100], X[:100, 0])
+    expected, gaps = model.estimator_.predict(X.astype(float)), [0, 7, -1]
+    X[gaps, [0, 1, 1]] = np.inf, np.nan, -np.inf  # The second column has a slope of zero.
+    expected[gaps] = np.nan
+    assert_allclose(model.predict(X), expected)
+
+
+def test_many_levels_are_predicted_in_bounded_memory():
+    levels = np.arange(40_000) % 200
+    frame = pd.DataFrame({"shop": pd.Categorical(levels)})
+    model = DistributedRobust(LinearRegression(), n_shards=1).fit(frame[:400], levels[:400])
+    frame.iloc[-1, 0] = None
+    tracemalloc.start()
+    predictions = model.predict(frame)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert_allclose(predictions, np.r_[levels[:-1], np.nan], atol=1e-8)
+    assert peak < 8 * 200 * len(frame) / 2
 
 
 def test_an_exact_fit_flags_nothing(clean):

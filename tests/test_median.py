@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
 from numpy.testing import assert_allclose, assert_array_equal
 
 from quorumfit import geometric_median
@@ -113,6 +114,17 @@ def test_whole_weights_count_as_repeats(seed):
     counts = np.r_[1, rng.integers(0, 4, size=7)]
     expected = geometric_median(np.repeat(points, counts, axis=0))
     assert_allclose(geometric_median(points, counts * 1e300), expected, atol=1e-11)
+
+
+@settings(max_examples=100)
+@given(st.data(), array_shapes(min_dims=2, max_dims=2, max_side=7))
+def test_any_finite_points_have_a_median_among_them(data, shape):
+    finite = st.floats(allow_nan=False, allow_infinity=False)
+    points = data.draw(arrays(float, shape, elements=finite))
+    weights = data.draw(st.none() | arrays(float, shape[0], elements=st.floats(5e-324, 1e308)))
+    halves, slack = geometric_median(points, weights) / 2, 1e-7 * np.abs(points).max() + 1e-320
+    assert (points.min(axis=0) / 2 - slack <= halves).all()
+    assert (halves <= points.max(axis=0) / 2 + slack).all()
 
 
 def test_input_is_neither_changed_nor_shared():

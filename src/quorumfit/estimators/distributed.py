@@ -23,7 +23,8 @@ from quorumfit.data.schema import Schema
 from quorumfit.estimators.base import QuorumEstimator
 from quorumfit.estimators.trimmed import TrimmedPCA, TrimmedRegression
 from quorumfit.models.learner import families
-from quorumfit.models.learner.design import Apply, Design
+from quorumfit.models.learner.applying import Apply
+from quorumfit.models.learner.design import Design
 from quorumfit.models.learner.model import LearnerFit, LearnerModel
 from quorumfit.models.learner.questions import Setting
 
@@ -49,7 +50,8 @@ class DistributedRobust(MetaEstimatorMixin, QuorumEstimator):
 
     This is Algorithm 1 of Feng, Xu and Mannor, *Distributed Robust Learning* (2014). Each shard
     has one vote, and the fit survives any minority of bad shards. It survives bad rows in most
-    shards only as far as the learner itself does.
+    shards only as far as the learner itself does. Where the columns' units would hide a bad shard
+    from a linear model's or a covariance's median, it is taken on standardised columns.
 
     Parameters
     ----------

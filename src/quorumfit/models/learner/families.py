@@ -42,10 +42,11 @@ class Family:
     def fuse(self, estimates: Sequence[Parts], fusion: str) -> tuple[Parts, Floats]:
         """Return the fused parameters, and each estimate's distance from them."""
         fused, distances = fuse_arrays([flatten(parts) for parts in estimates], fusion)
-        pieces = np.split(fused, np.cumsum([part.size for part in estimates[0]])[:-1])
-        return tuple(
-            a.reshape(b.shape) for a, b in zip(pieces, estimates[0], strict=True)
-        ), distances
+        return unflatten(fused, estimates[0]), distances
+
+    def standardized(self, parts: Parts, center: Floats, scale: Floats) -> Parts:
+        """Restate parameters for features of this centre and scale, where units are arbitrary."""
+        return ()
 
     def write(self, blank: Any, parts: Parts, helpers: dict[str, Any]) -> Any:
         """Make an unfitted learner into one with these parameters."""
@@ -71,6 +72,13 @@ class Linear(Family):
     def screen(self, parts: Parts, n_features: int) -> None:
         super().screen(parts, n_features)
         require(parts[0].shape[-1] == n_features, "its estimate has the wrong shape")
+        n_outputs = parts[0].size // n_features
+        require(parts[1].size in (0, 1, n_outputs), "its intercept has the wrong shape")
+
+    def standardized(self, parts: Parts, center: Floats, scale: Floats) -> Parts:
+        slopes, intercept, offset = parts
+        at_center = np.ravel(slopes @ center) + (intercept.ravel() if intercept.size else 0)
+        return slopes * scale, at_center, offset
 
 
 class Consensus(Linear):
@@ -105,6 +113,9 @@ class Covariance(Family):
     def fuse(self, estimates: Sequence[Parts], fusion: str) -> tuple[Parts, Floats]:
         (covariance, distances), *others = _fuse_apart(estimates, fusion)
         return (_symmetric(covariance), *(part for part, _ in others)), distances
+
+    def standardized(self, parts: Parts, center: Floats, scale: Floats) -> Parts:
+        return parts[0] / scale / scale[:, None], (parts[1] - center) / scale
 
     def write(self, blank: Any, parts: Parts, helpers: dict[str, Any]) -> Any:
         blank.precision_ = pinvh(parts[0]) if blank.store_precision else None
@@ -180,6 +191,11 @@ class Custom(Family):
 
 def flatten(parts: Parts) -> Floats:
     return np.concatenate([part.ravel() for part in parts])
+
+
+def unflatten(vector: Floats, like: Parts) -> Parts:
+    pieces = np.split(vector, np.cumsum([part.size for part in like])[:-1])
+    return tuple(piece.reshape(part.shape) for piece, part in zip(pieces, like, strict=True))
 
 
 def _fuse_apart(estimates: Sequence[Parts], fusion: str) -> list[tuple[Floats, Floats]]:

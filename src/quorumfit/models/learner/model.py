@@ -8,16 +8,23 @@ from typing import Any, NoReturn
 import numpy as np
 from sklearn.base import clone
 
-from quorumfit.contracts import Answers, Floats, Outcome, QuorumError, Tally
+from quorumfit.contracts import Answers, Flags, Floats, Outcome, QuorumError, Tally
 from quorumfit.models.learner.design import Design
-from quorumfit.models.learner.families import Parts, flatten
+from quorumfit.models.learner.families import Parts, flatten, unflatten
 from quorumfit.models.learner.questions import Audit, Estimate, Learn, Setting
 from quorumfit.models.sampling import Sampler
 from quorumfit.models.survey import Sketch, Survey
+from quorumfit.numerics.fusion import fuse_arrays
 
 _SURVEY_ROWS = 64
 # An estimate this many times as far from the fused one as is usual is reported as outvoted.
 _FAR = 10
+# A median this many times as far out as the usual estimate is worse than no fusion at all.
+_ASTRAY = 2
+_MISLED = (
+    "The columns' units hid some shards' errors from the median, so it was taken on standardised "
+    "columns."
+)
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,24 @@ class LearnerFit:
     learner: Any
     design: Design
     distances: Floats  # of each shard's estimate from the fused one; NaN where it gave none
+
+
+@dataclass(frozen=True)
+class _Spread:
+    """How the estimates lie around their median, in one metric."""
+
+    distances: Floats
+    rounding: float
+    offset: float = 0.0  # of the median that was taken in raw units
+
+    @property
+    def is_misled(self) -> bool:
+        return self.offset > max(_ASTRAY * float(np.median(self.distances)), self.rounding)
+
+    def outvoted(self, n_rows: Floats) -> Flags:
+        # A small shard's estimate strays further for no fault of its own.
+        strays = self.distances * np.sqrt(np.minimum(n_rows / max(np.median(n_rows), 1), 1))
+        return strays > max(_FAR * float(np.median(self.distances)), self.rounding)
 
 
 class LearnerModel:
@@ -41,16 +66,13 @@ class LearnerModel:
         self._survey = Survey(Sampler(setting.layout, _SURVEY_ROWS, seed), n_shards)
         self._distances = np.full(n_shards, np.nan)
         self._rejected: dict[int, str] = {}
+        self._notes: list[str] = []
 
     def survey(self) -> Survey:
         return self._survey
 
     def propose(self, surveys: Answers[Sketch]) -> Learn:
-        frame = self._survey.agree(surveys)
-        self._sizes = (
-            np.abs(frame.center) + frame.scale,
-            np.abs(frame.target_center) + frame.target_scale,
-        )
+        self._frame = self._survey.agree(surveys)
         return Learn(self._setting, self._learner)
 
     def fuse(self, proposals: Answers[Estimate]) -> None:
@@ -58,16 +80,20 @@ class LearnerModel:
         voters = self._alike(proposals)
         shards = np.array(proposals.shards)[voters]
         estimates = [proposals.values[j] for j in voters]
-        family = self._setting.family
-        parts, distances = family.fuse([estimate.parts for estimate in estimates], self._fusion)
-        self._fused = family.write(self._blank(), parts, estimates[distances.argmin()].helpers)
-        cutoffs = sorted(estimate.cutoff for estimate in estimates)
-        self._cutoff = max(cutoffs[len(cutoffs) // 2], self._rounding() ** 2)
-        self._distances[shards] = distances
+        family, own = self._setting.family, [estimate.parts for estimate in estimates]
+        parts, distances = family.fuse(own, self._fusion)
         if self._fusion == "median":
-            far = _outvoted(distances, proposals.n_rows[voters], parts)
+            spread = self._standardized_spread(own, parts) or _Spread(distances, _rounding(parts))
+            if spread.is_misled:
+                parts, distances = _median_of(own, spread.distances), spread.distances
+                self._notes.append(_MISLED)
+            far = spread.outvoted(proposals.n_rows[voters])
             reason = "its estimate lies far from the others', and was outvoted"
             self._rejected |= dict.fromkeys(shards[far].tolist(), reason)
+        self._fused = family.write(self._blank(), parts, estimates[distances.argmin()].helpers)
+        self._distances[shards] = distances
+        cutoffs = sorted(estimate.cutoff for estimate in estimates)
+        self._cutoff = max(cutoffs[len(cutoffs) // 2], self._resolution() ** 2)
 
     def _cannot_refine(self, answers: Answers[Any]) -> NoReturn:
         raise TypeError("An arbitrary learner has no loss to vote with and no sums to refine.")
@@ -82,7 +108,7 @@ class LearnerModel:
         counted = zip(audits.shards, audits.values, strict=True)
         tallies = {shard: tally for shard, tally in counted if shard in self._heard}
         fit = LearnerFit(self._fused, self._setting.design, self._distances)
-        return Outcome(fit, tallies, self._rejected)
+        return Outcome(fit, tallies, self._rejected, self._notes)
 
     def _alike(self, proposals: Answers[Estimate]) -> list[int]:
         """Return the positions of the estimates that have the commonest shape."""
@@ -107,15 +133,39 @@ class LearnerModel:
                 blank.classes_ = design.classes
         return blank
 
-    def _rounding(self) -> float:
+    def _standardized_spread(self, own: list[Parts], fused: Parts) -> _Spread | None:
+        """Measure the estimates, and their median, free of the features' units and origins.
+
+        In raw units, one coefficient's noise can hide any lie about another.
+        """
+        frame, setting = self._frame, self._setting
+        dummies = (0, setting.design.n_features(setting.layout) - len(frame.center))
+        units = np.pad(frame.center, dummies), np.pad(frame.scale, dummies, constant_values=1)
+        with np.errstate(over="ignore", invalid="ignore"):
+            restated = [setting.family.standardized(parts, *units) for parts in (fused, *own)]
+            if not restated[0]:
+                return None
+            points = np.nan_to_num([flatten(parts) for parts in restated], nan=np.finfo(float).max)
+            middle, distances = fuse_arrays(points[1:], "median")
+            offset = float(np.linalg.norm(points[0] - middle))
+        return _Spread(distances, _rounding(unflatten(middle, restated[0])), offset)
+
+    def _resolution(self) -> float:
         """Return the distance from the model that rounding alone explains, in an exact fit."""
-        numbers, targets = self._sizes
-        size = (targets if len(targets) else numbers).max(initial=0)
-        return min(max(1e-12, 16 * self._setting.layout.precision) * size, 1e150)
+        frame = self._frame
+        targets = frame.target_center, frame.target_scale
+        size = np.abs(targets if len(targets[0]) else (frame.center, frame.scale)).max(initial=0)
+        return min(max(2e-12, 32 * self._setting.layout.precision) * size, 1e150)
 
 
-def _outvoted(distances: Floats, n_rows: Floats, fused: Parts) -> Any:
-    # A small shard's estimate strays further for no fault of its own.
-    strays = distances * np.sqrt(np.minimum(n_rows / max(np.median(n_rows), 1), 1))
-    rounding = 1e-6 * np.abs(flatten(fused[:1])).max()
-    return strays > max(_FAR * np.median(distances), rounding)
+def _rounding(parts: Parts) -> float:
+    """Return the distance between estimates that a learner's own tolerance explains."""
+    return max(1e-6 * np.abs(parts[0]).max(), 1e-12 * np.abs(flatten(parts)).max())
+
+
+def _median_of(estimates: list[Parts], distances: Floats) -> Parts:
+    """A geometric median is the mean weighted by the reciprocals of the distances from it."""
+    nearest = distances.min()
+    weights = nearest / distances if 0 < nearest < np.inf else 1.0 * (distances == nearest)
+    points = np.array([flatten(parts) for parts in estimates])
+    return unflatten((weights / weights.sum()) @ points, estimates[0])

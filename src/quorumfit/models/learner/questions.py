@@ -14,7 +14,7 @@ from quorumfit.models.learner.design import Design
 from quorumfit.models.learner.families import Family, Parts
 from quorumfit.models.screens import require, require_tally
 from quorumfit.models.tally import Tallier
-from quorumfit.numerics.quantiles import NORMAL_MAD
+from quorumfit.numerics.quantiles import NORMAL_MAD, weighted_median
 
 # An outlier's distance is this many standard deviations above the median, after the power 2/3
 # that makes distances nearly normal (Wilson and Hilferty). For a residual, that is 4 sigmas.
@@ -63,7 +63,7 @@ class Learn:
         X, y, weights = self._gather(shard)
         self._require_classes(y)
         fitted, family = self._fit(X, y, weights), self.setting.family
-        cutoff = _cutoff(self.setting.misfit(fitted, X, y))
+        cutoff = _cutoff(self.setting.misfit(fitted, X, y), weights)
         return Estimate(family.read(fitted), family.helpers(fitted), cutoff)
 
     def screen(self, answer: Estimate, n_rows: int | None) -> None:
@@ -134,12 +134,11 @@ class Audit:
         require_tally(answer, n_rows, self.with_mask)
 
 
-def _cutoff(squares: Floats | None) -> float:
+def _cutoff(squares: Floats | None, weights: Floats) -> float:
     if squares is None:
         return np.inf
     roots = np.cbrt(squares)
-    centre = np.median(roots)
+    center = weighted_median(roots, weights)
+    spread = weighted_median(np.abs(roots - center), weights) / NORMAL_MAD
     with np.errstate(over="ignore"):
-        return float(
-            (centre + _OUTLIER_SIGMAS * np.median(np.abs(roots - centre)) / NORMAL_MAD) ** 3
-        )
+        return float((center + _OUTLIER_SIGMAS * spread) ** 3)
