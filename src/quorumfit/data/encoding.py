@@ -1,22 +1,19 @@
-"""Turns arrays and DataFrames into blocks, copying the numbers only when it must."""
+"""Turns arrays and DataFrames into blocks."""
 
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from scipy import sparse
-from sklearn.exceptions import DataConversionWarning
-from sklearn.utils import check_array
 
 from quorumfit.contracts import Block, Floats, Layout
+from quorumfit.data.frames import Table, as_matrix, is_plain, to_pandas
 from quorumfit.data.schema import Column, Schema, as_codes, as_numbers, describe
 
 #: What a model wants of y: nothing, one number a row, several numbers, or one or more labels.
 TargetKind: TypeAlias = Literal["none", "number", "numbers", "labels"]
-Table: TypeAlias = pd.DataFrame | NDArray[Any]
 
 
 class Request(NamedTuple):
@@ -31,29 +28,6 @@ class Request(NamedTuple):
     engine: Any = None
 
 
-def as_table(X: Any) -> Table:
-    """Return X as a pandas DataFrame or a two-dimensional array of floats."""
-    if sparse.issparse(X):
-        raise TypeError(
-            "Sparse input is not supported, because a robust fit centres every column. Pass "
-            "X.toarray(), or pass categories as text columns instead of one-hot encoding them."
-        )
-    if not isinstance(X, pd.DataFrame) and hasattr(X, "to_pandas"):  # Polars and Arrow
-        X = _to_pandas(X)
-    if isinstance(X, pd.DataFrame):
-        if X.columns.has_duplicates:
-            repeated = X.columns[X.columns.duplicated()].unique().tolist()
-            raise ValueError(f"These column names occur twice: {repeated}. Rename or drop them.")
-        return X
-    if isinstance(X, np.ma.MaskedArray):
-        X = np.ma.filled(X.astype(np.float64), np.nan)
-    if type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype in (np.float64, np.float32):
-        return X
-    return check_array(
-        X, dtype=[np.float64, np.float32], ensure_all_finite=False, ensure_min_samples=0
-    )
-
-
 def learn(table: Table, y: Any, weights: Any, kind: TargetKind) -> tuple[Schema, Block]:
     """Decide what the columns are, and encode them."""
     n_rows, n_columns = table.shape
@@ -64,14 +38,20 @@ def learn(table: Table, y: Any, weights: Any, kind: TargetKind) -> tuple[Schema,
         )
     named = isinstance(table, pd.DataFrame) and all(isinstance(c, str) for c in table.columns)
     names = list(table.columns) if named else [f"x{i}" for i in range(n_columns)]  # type: ignore[union-attr]
-    numbers = _as_matrix(table)
-    if numbers is not None:
-        features, codes = tuple(map(Column, names)), np.empty((n_rows, 0), np.int32)
+    if isinstance(table, np.ndarray):
+        features, numbers, codes = tuple(map(Column, names)), table, np.empty((n_rows, 0), np.int32)
     else:
-        assert isinstance(table, pd.DataFrame)
-        described = [describe(name, table.iloc[:, i]) for i, name in enumerate(names)]
-        features = tuple(column for column, _ in described)
-        numbers, codes = _stack(features, [cells for _, cells in described], n_rows)
+        dtypes = table.dtypes.tolist()
+        described = {
+            at: describe(names[at], table.iloc[:, at])
+            for at, dtype in enumerate(dtypes)
+            if not is_plain(dtype)
+        }
+        features = tuple(
+            described[at][0] if at in described else Column(name) for at, name in enumerate(names)
+        )
+        encoded = {at: cells for at, (_, cells) in described.items()}
+        numbers, codes = _stack(features, table, dtypes, encoded)
     target_columns, targets = _learn_targets(y, n_rows, kind)
     block = Block(numbers, codes, targets, check_weights(weights, n_rows), np.arange(n_rows))
     return Schema(features, target_columns, named), block
@@ -81,16 +61,27 @@ def encode(schema: Schema, table: Table, y: Any = None, weights: Any = None) -> 
     """Encode more rows as `schema` says. Named columns are matched by name."""
     n_rows = len(table)
     table = _select(schema, table)
-    numbers = None if schema.categories else _as_matrix(table)
-    if numbers is not None:
-        codes = np.empty((n_rows, 0), np.int32)
+    if isinstance(table, np.ndarray) and not schema.categories:
+        numbers, codes = table, np.empty((n_rows, 0), np.int32)
     else:
-        frame = pd.DataFrame(table)
-        cells = [_encode(column, frame.iloc[:, i]) for i, column in enumerate(schema.features)]
-        numbers, codes = _stack(schema.features, cells, n_rows)
+        frame = pd.DataFrame(table) if isinstance(table, np.ndarray) else table
+        dtypes = frame.dtypes.tolist()
+        encoded = {
+            at: _encode(column, frame.iloc[:, at])
+            for at, column in enumerate(schema.features)
+            if column.kind != "number" or not is_plain(dtypes[at])
+        }
+        numbers, codes = _stack(schema.features, frame, dtypes, encoded)
     targets = np.empty((n_rows, 0))
-    if y is not None:
-        pairs = zip(schema.targets, _target_columns(y, n_rows), strict=True)
+    if _is_floats(y, n_rows) and [column.kind for column in schema.targets] == ["number"]:
+        targets = np.ascontiguousarray(y, dtype=np.float64)[:, None]
+    elif y is not None:
+        columns = _target_columns(y, n_rows)
+        if len(columns) != len(schema.targets):
+            raise ValueError(
+                f"y has {len(columns)} columns, but the model has {len(schema.targets)}."
+            )
+        pairs = zip(schema.targets, columns, strict=True)
         targets = _stack_targets([(c, _encode(c, cells)) for c, (_, cells) in pairs])
     return Block(numbers, codes, targets, check_weights(weights, n_rows), np.arange(n_rows))
 
@@ -130,41 +121,18 @@ def layout_of(schema: Schema, single_precision: bool = False, max_weight: float 
     )
 
 
-def _to_pandas(foreign: Any) -> Any:
-    """Convert a Polars or Arrow table or column, whose unordered levels come as they appeared."""
-
-    def in_order(cells: pd.Series) -> pd.Series:
-        if not isinstance(cells.dtype, pd.CategoricalDtype) or cells.cat.ordered:
-            return cells
-        return cells.cat.reorder_categories(cells.cat.categories.sort_values())
-
-    converted = foreign.to_pandas()
-    if isinstance(converted, pd.Series):
-        return in_order(converted)
-    for at, dtype in enumerate(converted.dtypes):
-        if isinstance(dtype, pd.CategoricalDtype):
-            converted.isetitem(at, in_order(converted.iloc[:, at]))
-    return converted
-
-
-def _as_matrix(table: Table) -> NDArray[Any] | None:
-    """Return the table as one array if all its columns are plain floats of one type."""
-    if isinstance(table, np.ndarray):
-        return table
-    dtypes = set(table.dtypes)
-    return table.to_numpy() if dtypes in ({np.dtype("f8")}, {np.dtype("f4")}) else None
-
-
 def _select(schema: Schema, table: Table) -> Table:
     names = [column.name for column in schema.features]
     if schema.named and isinstance(table, pd.DataFrame):
-        absent = [name for name in names if name not in table.columns]
-        if absent:
+        present = table.columns.tolist()
+        if present == names:
+            return table
+        if absent := [name for name in names if name not in table.columns]:
             raise ValueError(
                 f"X lacks columns that the model was fitted on: {absent}. "
-                f"It has {table.columns.tolist()[:20]}. Add or rename them."
+                f"It has {present[:20]}. Add or rename them."
             )
-        return table if table.columns.tolist() == names else table[names]
+        return table[names]
     if table.shape[1] != len(names):
         raise ValueError(f"X has {table.shape[1]} features, but the model has {len(names)}.")
     return table
@@ -179,19 +147,37 @@ def _encode(column: Column, cells: pd.Series) -> NDArray[Any]:
 def encode_numbers(column: Column, cells: pd.Series) -> NDArray[Any]:
     """Return a column of numbers or dates as floats."""
     if column.kind == "date":
-        cells = pd.to_datetime(cells, format="ISO8601")
+        try:
+            cells = pd.to_datetime(cells, format="ISO8601", utc=True)
+        except ValueError:
+            raise ValueError(
+                f"Column {column.name!r} held dates in the fit, but now has values such as "
+                f"{cells.dropna().iloc[:3].tolist()}. Convert it with pandas.to_datetime."
+            ) from None
     return as_numbers(column.name, cells)
 
 
 def _stack(
-    columns: Sequence[Column], cells: Sequence[NDArray[Any]], n_rows: int
+    columns: Sequence[Column],
+    frame: pd.DataFrame,
+    dtypes: Sequence[Any],
+    encoded: Mapping[int, NDArray[Any]],
 ) -> tuple[NDArray[Any], NDArray[np.int32]]:
-    numbers = [v for c, v in zip(columns, cells, strict=True) if c.kind != "category"]
-    codes = [v for c, v in zip(columns, cells, strict=True) if c.kind == "category"]
-    return (
-        np.stack(numbers).T if numbers else np.empty((n_rows, 0)),
-        np.stack(codes, axis=1, dtype=np.int32) if codes else np.empty((n_rows, 0), np.int32),
-    )
+    """Return the numbers and the codes. The columns that are not in `encoded` are plain."""
+    numeric = [at for at, column in enumerate(columns) if column.kind != "category"]
+    coded = [cells for at, cells in encoded.items() if columns[at].kind == "category"]
+    if len(coded) == len(encoded):
+        numbers = as_matrix(frame, dtypes, numeric)
+    else:
+        numbers = np.stack(
+            [encoded[at] if at in encoded else as_numbers(at, frame.iloc[:, at]) for at in numeric]
+        ).T
+    codes = np.stack(coded, axis=1, dtype=np.int32) if coded else np.empty((len(frame), 0), "i4")
+    return numbers, codes
+
+
+def _is_floats(y: Any, n_rows: int) -> bool:
+    return type(y) is np.ndarray and y.shape == (n_rows,) and y.dtype.kind == "f"
 
 
 def _learn_targets(y: Any, n_rows: int, kind: TargetKind) -> tuple[tuple[Column, ...], Floats]:
@@ -199,12 +185,14 @@ def _learn_targets(y: Any, n_rows: int, kind: TargetKind) -> tuple[tuple[Column,
         return (), np.empty((n_rows, 0))
     if y is None:
         raise ValueError("This estimator requires y to be passed, but the target y is None.")
-    if type(y) is np.ndarray and y.shape == (n_rows,) and y.dtype.kind == "f" and kind != "labels":
+    if _is_floats(y, n_rows) and kind != "labels":
         return (Column("y"),), np.ascontiguousarray(y, dtype=np.float64)[:, None]
     columns = _target_columns(y, n_rows)
     if kind == "number" and len(columns) != 1:
         raise ValueError(f"y has {len(columns)} columns. Fit one model for each of them.")
     if len(columns) == 1 and np.asarray(y).ndim == 2 and kind != "numbers":
+        from sklearn.exceptions import DataConversionWarning
+
         warnings.warn(
             "A column-vector y was passed when a 1d array was expected. Pass y.ravel().",
             DataConversionWarning,
@@ -221,8 +209,7 @@ def _learn_targets(y: Any, n_rows: int, kind: TargetKind) -> tuple[tuple[Column,
 
 
 def _target_columns(y: Any, n_rows: int) -> list[tuple[Hashable, pd.Series]]:
-    if hasattr(y, "to_pandas"):
-        y = _to_pandas(y)
+    y = to_pandas(y)
     if not isinstance(y, pd.Series | pd.DataFrame):
         y = np.asarray(y)
     if y.ndim not in (1, 2) or len(y) != n_rows:

@@ -9,7 +9,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from quorumfit.contracts import Block, Flags, Layout, Panel, Tally
-from quorumfit.data.encoding import Request, as_table, heaviest, layout_of, learn
+from quorumfit.data.encoding import Request, heaviest, layout_of, learn
+from quorumfit.data.frames import as_table
 from quorumfit.data.sampling import auto_shard_count, deal, sample_positions
 from quorumfit.data.schema import Schema
 

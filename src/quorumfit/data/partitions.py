@@ -17,7 +17,8 @@ from pandas.api import types
 
 from quorumfit.contracts import Block
 from quorumfit.data.batches import Batch, Coded, Field, Plan, side_by_side
-from quorumfit.data.encoding import Request, as_table, encode, encode_numbers
+from quorumfit.data.encoding import Request, encode, encode_numbers
+from quorumfit.data.frames import as_table
 from quorumfit.data.readers.names import find_name
 from quorumfit.data.schema import Column, Schema
 from quorumfit.data.source import is_dask
@@ -101,8 +102,6 @@ def open_partitions(X: Any, request: Request) -> SpreadSource:
 def map_lazily(function: Callable[[Block], NDArray[Any]], schema: Schema, X: Any, y: Any) -> Any:
     """Return a Dask array with one result a row, partitioned as X is."""
     X = _by_rows(X)
-    if isinstance(y, str):
-        y = X[y]
     tables = _pieces(X)
     targets = [None] * len(tables) if y is None else _pieces(_align(y, X, "y"))
     sizes = X.chunks[0] if isinstance(X, da.Array) else [np.nan] * len(tables)

@@ -86,6 +86,10 @@ def as_numbers(name: Hashable, cells: pd.Series) -> NDArray[Any]:
 
 def as_codes(column: Column, cells: pd.Series) -> NDArray[Any]:
     """Return each cell's position among the column's levels, -1 where missing."""
+    if isinstance(cells.dtype, pd.CategoricalDtype):
+        declared = cells.dtype.categories.tolist()
+        if set(declared) <= set(column.levels):  # Otherwise it matters which of them occur.
+            return recode(column, cells.array.codes, declared)
     codes, seen = pd.factorize(cells)
     return recode(column, codes, seen.tolist())
 
@@ -105,7 +109,7 @@ def recode(column: Column, codes: NDArray[Any], seen: Sequence[Any]) -> NDArray[
             f"{_first_few(unknown)}. The model knows {_first_few(column.levels)}. "
             "Drop those rows, or refit with them."
         )
-    return np.array([*positions, -1], dtype=np.int32)[codes]
+    return np.array([*positions, -1], dtype=np.int32).take(codes)
 
 
 def spell(level: Any) -> str:

@@ -10,7 +10,8 @@ import pandas as pd
 from sklearn.base import clone
 
 from quorumfit.contracts import QuorumWarning, TooFewRows
-from quorumfit.data.encoding import as_table, check_weights
+from quorumfit.data.encoding import check_weights
+from quorumfit.data.frames import as_table
 from quorumfit.data.schema import Column, Schema
 from quorumfit.engines.blas import single_threaded_blas
 from quorumfit.estimators.base import QuorumEstimator

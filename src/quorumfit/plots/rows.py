@@ -11,8 +11,9 @@ import pandas as pd
 import pyarrow as pa
 
 from quorumfit.contracts import Block, QuorumWarning
-from quorumfit.data.encoding import as_table, check_weights, encode
+from quorumfit.data.encoding import check_weights, encode
 from quorumfit.data.files import Files, as_files
+from quorumfit.data.frames import as_table
 from quorumfit.data.readers import ReadError
 from quorumfit.data.schema import Column, Schema
 from quorumfit.data.source import is_dask, is_files
