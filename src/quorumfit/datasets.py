@@ -1,7 +1,8 @@
 """Contaminated data sets with known truth, already cut into shards.
 
-Each scenario returns a `Case` whose rows are in shard order, so `case.shard` says which node
-holds which row.
+Each scenario has `n` rows of `p` features in `k` shards. The share `fraction` of the rows are
+outliers of one `kind`, which lie across the shards as `placement` says. It returns a `Case` whose
+rows are in shard order, so `case.shard` says which node holds which row.
 """
 
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ CLOUD_OUTLIERS = ("box", "cluster", "subspace")
 
 @dataclass(frozen=True)
 class Case:
+    """A data set, with the truth that a fit should find."""
+
     X: np.ndarray
     y: np.ndarray | None
     truth: np.ndarray  # coefficients, a projector, or a covariance matrix
@@ -32,10 +35,14 @@ def place(
     """Return (outlier flags, shard numbers) for n rows in k equal shards.
 
     even:     every shard holds the same share of outliers.
-    whole:    the outliers fill whole shards; the other shards are clean.
+    whole:    the outliers fill whole shards; the other shards are clean. The fraction is then
+              at most that of the nearest whole number of shards.
     majority: 60% of the shards share all the outliers. From a fraction of 0.3 up those shards
               are past any base learner's breakdown point, and so is their geometric median.
     """
+    _require_choice("placement", placement, PLACEMENTS)
+    if not 0 <= fraction <= 1:
+        raise ValueError(f"fraction must be a share from 0 to 1, such as 0.2, not {fraction}.")
     shard = np.arange(n) * k // n
     hit = {"even": 1.0, "whole": fraction, "majority": 0.6}[placement]
     chosen = rng.permutation(k)[: round(hit * k)]
@@ -55,6 +62,7 @@ def regression(
     seed: int = 0,
 ) -> Case:
     """y = X @ truth + N(0, 1), intercept 0."""
+    _require_choice("kind", kind, REGRESSION_OUTLIERS)
     rng = np.random.default_rng(seed)
     truth = rng.standard_normal(p)
     X = rng.standard_normal((n, p))
@@ -73,10 +81,8 @@ def regression(
         centre = 10 * _unit(rng, p)
         X[bad] = centre + 0.1 * X[bad]
         y[bad] = centre @ truth + 100 + 0.1 * noise[bad]
-    elif kind == "drift":  # a gain error too small to see in one row; plain in a whole shard
+    else:  # drift: a gain error too small to see in one row; plain in a whole shard
         y[bad] += X[bad] @ _unit(rng, p)
-    else:
-        raise ValueError(f"unknown kind {kind!r}")
     return Case(X, y, truth, bad, shard)
 
 
@@ -90,14 +96,13 @@ def classification(
     seed: int = 0,
 ) -> Case:
     """P(y = 1) = sigmoid(X @ truth), intercept 0; an outlier's label is flipped."""
+    _require_choice("kind", kind, ("flip", "leverage"))
     rng = np.random.default_rng(seed)
     truth = 3 * _unit(rng, p)
     X = rng.standard_normal((n, p))
     bad, shard = place(n, k, fraction, placement, rng)
     if kind == "leverage":  # the flipped rows also lie far out
         X[bad] = rng.uniform(-10, 10, (int(bad.sum()), p))
-    elif kind != "flip":
-        raise ValueError(f"unknown kind {kind!r}")
     y = (X @ truth + rng.logistic(size=n) > 0) ^ bad
     return Case(X, y.astype(int), truth, bad, shard)
 
@@ -113,6 +118,8 @@ def pca(
     seed: int = 0,
 ) -> Case:
     """x = basis @ z + N(0, I), with z ~ N(0, 9 I); truth is the projector on the basis."""
+    if not 0 < d < p:
+        raise ValueError(f"d, the number of components, must be from 1 to {p - 1}, not {d}.")
     rng = np.random.default_rng(seed)
     frame = np.linalg.qr(rng.standard_normal((p, 2 * d)))[0]
     basis, decoy = frame[:, :d], frame[:, d:]
@@ -143,6 +150,8 @@ def covariance(
 
 @dataclass(frozen=True)
 class Fleet:
+    """Readings from pump stations, with the truth and the faults."""
+
     table: pd.DataFrame  # station, flow, pressure, temperature and power
     truth: dict[str, float]  # the intercept, then each feature's effect on power
     faults: dict[str, np.ndarray]  # for each kind of fault, one flag a row
@@ -173,20 +182,26 @@ def sensor_fleet(n_stations: int = 12, n_rows: int = 20_000, seed: int = 0) -> F
 
 
 def relative_error(estimate: np.ndarray, truth: np.ndarray) -> float:
+    """Return ‖estimate − truth‖ / ‖truth‖, in the Frobenius norm for matrices."""
     return float(np.linalg.norm(estimate - truth) / np.linalg.norm(truth))
 
 
 def _cloud_outliers(
     count: int, decoy: np.ndarray, kind: str, rng: np.random.Generator
 ) -> np.ndarray:
+    _require_choice("kind", kind, CLOUD_OUTLIERS)
     p, d = decoy.shape
     if kind == "box":  # uniform in a large cube
         return rng.uniform(-10, 10, (count, p))
     if kind == "cluster":  # one tight cluster off the true structure
         return 30 * decoy[:, 0] + 0.3 * rng.standard_normal((count, p))
-    if kind == "subspace":  # a rival low-rank structure
-        return 10 * rng.standard_normal((count, d)) @ decoy.T + rng.standard_normal((count, p))
-    raise ValueError(f"unknown kind {kind!r}")
+    # subspace: a rival low-rank structure
+    return 10 * rng.standard_normal((count, d)) @ decoy.T + rng.standard_normal((count, p))
+
+
+def _require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
 
 
 def _unit(rng: np.random.Generator, p: int) -> np.ndarray:
