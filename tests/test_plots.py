@@ -87,6 +87,12 @@ def test_the_broken_station_stands_out(regression, pca):
         assert widest[1] > 2 * widest[0]
 
 
+def test_the_shards_of_any_learner_can_be_plotted():
+    model = qf.DistributedRobust(qf.TrimmedRegression(0.3)).fit(TABLE, "power", shards="station")
+    widths = [bar.get_width() for bar in plots.outlier_share(model).patches]
+    assert_allclose(sorted(widths), sorted(100 * model.shards_.outlier_share))
+
+
 def test_millions_of_rows_take_bounded_memory_and_lose_no_wild_row():
     X, y = line(3_000_000)
     model = qf.RobustRegression().fit(X[:5_000], y[:5_000])

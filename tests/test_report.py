@@ -13,7 +13,7 @@ from matplotlib.image import imread
 from support import least_squares, line
 
 import quorumfit as qf
-from quorumfit.report import write_report
+from quorumfit.report import write_predictions, write_report
 
 FLEET = qf.datasets.sensor_fleet(6, 300)
 SCRIPT = "<script>document.write('ran')</script>"
@@ -142,7 +142,39 @@ def test_the_page_stays_small_with_many_rows_and_long_levels(report):
     y[::3] += np.linspace(20, 90, len(y[::3]))
     page = report(qf.RobustRegression(n_shards=2), table, y)
     assert len(page.encode()) < 600_000
-    assert "The first 300 of 321 rows." in page
+    assert "Scroll the table for all 321 rows." in page
+
+
+def test_a_wide_covariance_is_shown_by_column(report):
+    X = np.random.default_rng(0).standard_normal((2_000, 30))
+    X[:, 29] = -3 * X[:, 17] + X[:, 29]
+    model = qf.RobustCovariance()
+    row = re.search("<tr><td[^>]*>x29</td>(.*?)</tr>", report(model, X))[1]
+    center, deviation, partner, correlation, *plain = re.findall(">([^<]+)</td>", row)
+    assert partner == "x17"
+    found = np.array([center, deviation, correlation, *plain], float)
+    assert found == pytest.approx([0, 10**0.5, -(0.9**0.5), 0, 10**0.5], rel=0.05, abs=0.2)
+    assert "The first 21 of 31 columns" in repr(model.summary())
+
+
+def test_arguments_of_the_wrong_kind_are_named(tmp_path):
+    table, page = FLEET.table, tmp_path / "report.html"
+    model = qf.RobustRegression().fit(table, "power", shards="station")
+    table.to_csv(file := tmp_path / "fleet.csv", index=False)
+    for arguments, message in (
+        ((table, "powr"), "no column 'powr'"),
+        ((table, None, None, "site"), "no column 'site'"),
+        ((np.ones((5, 3)), "power"), "X has no column names"),
+        ((file, table.power), "y must name a column"),
+    ):
+        with pytest.raises((TypeError, ValueError), match=message):
+            write_report(model, page, *arguments)
+    with pytest.raises(TypeError, match="reads files"):
+        write_predictions(model, tmp_path / "new.csv", table)
+    with pytest.raises(ValueError, match=r"End its name in \.csv"):
+        write_predictions(model, tmp_path / "new.json", file)
+    write_predictions(model, tmp_path / "new.csv", file, keep="station")
+    assert pd.read_csv(tmp_path / "new.csv").station.equals(table.station)
 
 
 def test_a_browser_draws_the_page_and_shows_markup_as_text(report, tmp_path):

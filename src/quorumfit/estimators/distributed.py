@@ -19,6 +19,7 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from quorumfit.contracts import Floats, Layout
 from quorumfit.data.encoding import TargetKind, check_weights
+from quorumfit.data.roles import values_of
 from quorumfit.data.schema import Schema
 from quorumfit.estimators.base import QuorumEstimator
 from quorumfit.estimators.trimmed import TrimmedPCA, TrimmedRegression
@@ -139,10 +140,8 @@ class DistributedRobust(MetaEstimatorMixin, QuorumEstimator):
         design, n_targets = self._design, len(self.schema_.targets)
         if n_targets and y is None:
             raise ValueError("score needs y: the targets, or the name of their column.")
-        if hasattr(X, "columns"):
-            y, sample_weight = (X[c] if isinstance(c, str) else c for c in (y, sample_weight))
         table = np.asarray(self._map_rows(design.rows_and_targets, X, y if n_targets else None))
-        weights = check_weights(sample_weight, len(table))
+        weights = check_weights(values_of(sample_weight, X), len(table))
         complete = np.isfinite(table).all(axis=1) & (weights is None or np.isfinite(weights))
         rows, targets = np.hsplit(table[complete], [len(self.terms_)])
         weighting = {} if weights is None else {"sample_weight": weights[complete]}
@@ -165,9 +164,7 @@ class DistributedRobust(MetaEstimatorMixin, QuorumEstimator):
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
-        is_estimator = hasattr(self.estimator, "__sklearn_tags__") and hasattr(
-            self.estimator, "fit"
-        )
+        is_estimator = all(hasattr(self.estimator, name) for name in ("fit", "__sklearn_tags__"))
         self._require(
             "estimator",
             is_estimator and not isinstance(self.estimator, type),

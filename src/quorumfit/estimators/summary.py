@@ -1,7 +1,7 @@
 """A fit as a table that reads well in a terminal and in a notebook."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
 from typing import Any
 
@@ -10,6 +10,8 @@ import pandas as pd
 from scipy.special import stdtr, stdtrit
 
 from quorumfit.contracts import Floats
+
+_MAX_COLUMNS = 21  # The location and 20 columns of a covariance.
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,16 +34,24 @@ class Summary:
             text.loc[lost, "estimate"] = "not estimable"
         return text.drop(columns="estimable", errors="ignore")
 
+    def _narrowed(self) -> "Summary":
+        n_columns = self.table.shape[1]
+        if n_columns <= _MAX_COLUMNS:
+            return self
+        note = f"The first {_MAX_COLUMNS} of {n_columns:,} columns. `table` has them all."
+        return replace(self, table=self.table.iloc[:, :_MAX_COLUMNS], notes=[note, *self.notes])
+
     def __repr__(self) -> str:
-        width = max(map(len, self.facts))
+        shown, width = self._narrowed(), max(map(len, self.facts))
         facts = [f"{name:<{width}}  {value}" for name, value in self.facts.items()]
-        table = self.formatted().to_string(index_names=False)
-        return "\n".join([self.title, "", *facts, "", table, *(f"\n{n}" for n in self.notes)])
+        table = shown.formatted().to_string(index_names=False)
+        return "\n".join([self.title, "", *facts, "", table, *(f"\n{n}" for n in shown.notes)])
 
     def _repr_html_(self) -> str:
+        shown = self._narrowed()
         facts = " · ".join(escape(f"{name}: {value}") for name, value in self.facts.items())
-        notes = "".join(f"<p>{escape(note)}</p>" for note in self.notes)
-        table = self.formatted().to_html(index_names=False, border=0)
+        notes = "".join(f"<p>{escape(note)}</p>" for note in shown.notes)
+        table = shown.formatted().to_html(index_names=False, border=0)
         return f"<div><b>{escape(self.title)}</b><p>{facts}</p>{table}{notes}</div>"
 
 

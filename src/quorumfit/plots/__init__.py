@@ -43,7 +43,6 @@ def shard_estimates(model: Any, *, ax: Any = None) -> Any:
 
 def outlier_share(model: Any, *, ax: Any = None) -> Any:
     """Plot the share of outliers in each shard. Of many shards, the worst are shown."""
-    kind_of(model)
     return _draw(lambda: charts.outlier_share(model), ax)
 
 

@@ -64,7 +64,7 @@ def scores(model: Any, rows: Digest, components: tuple[int, int] = (1, 2)) -> Ch
         label = f"PC{number}, {model.explained_variance_ratio_[number - 1]:.0%} of the variance"
         return label, lambda s: np.asarray(twin.transform(s.block))[:, number - 1], ()
 
-    if model.n_components_ == 1 and components == (1, 2):
+    if model.n_components_ == 1 and tuple(components) == (1, 2):
         return _scatter("Scores", rows, ("Row", lambda s: s.positions + 1.0, ()), score(1))
     if len(components) != 2 or not all(1 <= n <= model.n_components_ for n in components):
         raise ValueError(

@@ -158,9 +158,10 @@ class Chart:
 
 def shortened(name: Any, limit: int = _MAX_LABEL) -> str:
     """Return a name as one printable line, without its middle if it is long."""
-    text = "".join(c if c.isprintable() else " " for c in str(name))
-    half = (limit - 1) // 2
-    return text if len(text) <= limit else f"{text[:half]}…{text[-half:]}"
+    text, half = str(name), (limit - 1) // 2
+    if len(text) > limit:
+        text = f"{text[:half]}…{text[-half:]}"
+    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
 
 
 def _drawable(values: Any) -> Floats:

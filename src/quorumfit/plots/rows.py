@@ -12,9 +12,10 @@ import pyarrow as pa
 
 from quorumfit.contracts import Block, QuorumWarning
 from quorumfit.data.encoding import check_weights, encode
-from quorumfit.data.files import Files, as_files
+from quorumfit.data.files import Files, as_files, column_names
 from quorumfit.data.frames import as_table
 from quorumfit.data.readers import ReadError
+from quorumfit.data.roles import values_of
 from quorumfit.data.schema import Column, Schema
 from quorumfit.data.source import is_dask, is_files
 
@@ -81,15 +82,14 @@ def roles(schema: Schema, X: Any, y: Any, weights: Any) -> tuple[Any, Any, Any]:
         raise TypeError("Pass files, an array or a DataFrame. For Dask input, compute a sample.")
     names = [column.name for column in schema.targets]
     if is_files(X):
-        return as_files(X), (y or [str(name) for name in names]) if names else None, weights
-    table = as_table(X)
-    if isinstance(table, pd.DataFrame):
-        if y is None and schema.named and names and set(names) <= set(table.columns):
-            y = table[names if len(names) > 1 else names[0]]
-        y, weights = (table[role] if isinstance(role, str) else role for role in (y, weights))
+        targets = column_names(y, "y") or [str(name) for name in names]
+        return as_files(X), targets if names else None, weights
+    table: Any = as_table(X)
+    if y is None and schema.named and names and set(names) <= set(getattr(table, "columns", ())):
+        y = table[names if len(names) > 1 else names[0]]
     if names and y is None:
         raise ValueError("This model's outliers depend on the target. Pass y as well as X.")
-    return table, y if names else None, weights
+    return table, values_of(y, table) if names else None, values_of(weights, table)
 
 
 def runs(
@@ -104,7 +104,7 @@ def runs(
     X, y, weights = roles(model.schema_, X, y, weights)
     if isinstance(X, Files):
         return _file_runs(model, X, y, weights, shards or X.shard_by, original)
-    return _memory_runs(model, X, y, weights, X[shards] if isinstance(shards, str) else shards)
+    return _memory_runs(model, X, y, weights, values_of(shards, X))
 
 
 def lost_shards(model: Any) -> set[str]:

@@ -45,7 +45,8 @@ def findings(model: Any, rows: Digest, plain: Any) -> list[Finding]:
 def _fitted(model: Any) -> Finding:
     schema, kind = model.schema_, kind_of(model)
     features, targets = (_list([c.name for c in cs]) for cs in (schema.features, schema.targets))
-    data = f"{_count(model.n_rows_, 'row')} in {_count(len(model.shards_), 'shard')}"
+    data, n_shards = _count(model.n_rows_, "complete row"), len(model.shards_)
+    data += f" in {n_shards:,} shards" * (n_shards > 1)
     if kind == "regression":
         spread = (
             f"The fit explains {model.r_squared_:.1%} of the inliers' variance, and their "
@@ -112,11 +113,13 @@ def _extremes(model: Any, rows: Digest) -> str:
     ]
     if not shares:
         return "Hardly any has a value that is extreme by itself."
-    about = "about " if len(odd) < rows.n_outliers else ""
-    return (
-        f"In {about}{blamed.total() / len(odd):.0%} of them a value lies far outside the "
-        f"inliers' range, most often in {_list(shares, 100)}."
-    )
+    share = f"{blamed.total() / len(odd):.0%}"
+    if len(odd) < rows.n_outliers:
+        share = "all or nearly all" if share == "100%" else f"about {share}"
+    where = f"most often in {_list(shares, 100)}"
+    if len(blamed) == 1:
+        where = f"in {_name(columns[next(iter(blamed))].name)}"
+    return f"In {share} of them a value lies far outside the inliers' range, {where}."
 
 
 def _incomplete(model: Any, rows: Digest) -> list[Finding]:
@@ -162,9 +165,10 @@ def _name(name: Any) -> str:
 
 
 def _list(names: Sequence[Any], limit: int = 60) -> str:
-    texts = [shortened(name, limit) for name in names[:_MAX_NAMED]]
-    if len(names) > _MAX_NAMED:
-        texts.append(f"{len(names) - _MAX_NAMED:,} more")
+    n_named = len(names) if len(names) <= _MAX_NAMED + 1 else _MAX_NAMED  # Never "1 more".
+    texts = [shortened(name, limit) for name in names[:n_named]]
+    if len(names) > n_named:
+        texts.append(f"{len(names) - n_named:,} more")
     return " and ".join(filter(None, [", ".join(texts[:-1]), *texts[-1:]]))
 
 

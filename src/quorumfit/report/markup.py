@@ -8,7 +8,9 @@ import pandas as pd
 
 from quorumfit.plots.figures import shortened
 
-_MAX_CELL, _MAX_COLUMNS = 160, 12
+MAX_COLUMNS = 12
+_MAX_CELL = 160
+_ROWS_IN_VIEW = 21  # The style sheet's height for a table.
 
 
 class Html(str):
@@ -26,7 +28,7 @@ def table(
     cells: pd.DataFrame, max_rows: int, words: Sequence[int] = (), spell: Callable[[Any], str] = str
 ) -> Html:
     """Show the top left corner of a table. `words` are the columns to align left."""
-    shown = cells.iloc[:max_rows, :_MAX_COLUMNS].map(spell)
+    shown = cells.iloc[:max_rows, :MAX_COLUMNS].map(spell)
 
     def row(name: str, texts: Sequence[object]) -> Html:
         styles = ("words" if at in (-1, *words) else "" for at in range(-1, len(texts) - 1))
@@ -37,4 +39,7 @@ def table(
     body = tag("tbody", *(row("td", texts) for texts in shown.itertuples(name=None)))
     cuts = zip(shown.shape, cells.shape, ("rows", "columns"), strict=True)
     notes = [f"The first {n:,} of {total:,} {what}. " for n, total, what in cuts if n < total]
-    return tag("div", tag("table", head, body), tag("p", *notes, css="aside"), css="table")
+    if not notes and len(shown) > _ROWS_IN_VIEW:
+        notes = [f"Scroll the table for all {len(shown):,} rows."]
+    window = tag("div", tag("table", head, body), css="table")
+    return tag("div", window, tag("p", *notes, css="aside"))

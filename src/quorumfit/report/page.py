@@ -19,11 +19,11 @@ from quorumfit.plots.digest import Digest, Sample, digest
 from quorumfit.plots.figures import Chart, shortened
 from quorumfit.plots.rows import kind_of, on_blocks, roles, runs
 from quorumfit.report.findings import findings
-from quorumfit.report.markup import Html, table, tag
-from quorumfit.report.plain import NAMES, fit_plain, plain_estimates
+from quorumfit.report.markup import MAX_COLUMNS, Html, table, tag
+from quorumfit.report.plain import NAMES, correlations, deviations, fit_plain, plain_estimates
 from quorumfit.report.svg import figure
 
-_MAX_TERMS, _MAX_SHARDS, _MAX_WORST = 300, 50, 10
+_MAX_TERMS, _MAX_SHARDS, _MAX_WORST = 2_500, 200, 10
 _HEAD = Html(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width,initial-scale=1">'
     '<meta http-equiv="Content-Security-Policy" '
@@ -105,6 +105,8 @@ def _charts(model: Any, rows: Digest) -> Iterator[Chart]:
 
 
 def _estimates(model: Any, summary: Summary, plain: Any) -> Html:
+    if kind_of(model) == "covariance" and summary.table.shape[1] > MAX_COLUMNS:
+        return table(_by_column(model, plain), _MAX_TERMS, words=[2])
     if not model.schema_.targets:  # Spelling all of a large matrix would take seconds.
         return table(summary.table, _MAX_TERMS, spell=format_number)
     cells = summary.formatted()
@@ -112,6 +114,21 @@ def _estimates(model: Any, summary: Summary, plain: Any) -> Html:
         theirs = [format_number(value) for value in plain_estimates(model, plain)]
         cells[NAMES[kind_of(model)].lower()] = theirs
     return table(cells, _MAX_TERMS)
+
+
+def _by_column(model: Any, plain: Any) -> pd.DataFrame:
+    """Stand in for a covariance matrix that is too wide to read."""
+    names = pd.Index([column.name for column in model.schema_.features], name="column")
+    ours = correlations(model)
+    np.fill_diagonal(ours, 0)
+    partners = np.abs(ours).argmax(axis=1)
+    numbers = {"centre": model.location_, "deviation": deviations(model)}
+    numbers["correlation"] = ours[np.arange(len(ours)), partners]
+    if not isinstance(plain, Exception):
+        numbers |= {"plain centre": plain.location_, "plain deviation": deviations(plain)}
+    cells = pd.DataFrame(numbers, names).map(format_number)
+    cells.insert(2, "most correlated with", names[partners].where(ours.any(axis=1), ""))
+    return cells
 
 
 def _shards(model: Any) -> pd.DataFrame:
@@ -134,7 +151,7 @@ def _worst(model: Any, worst: Sample) -> pd.DataFrame:
         f"{s}, {row:,}" if s else row for s, row in zip(worst.sources, worst.rows, strict=True)
     ]
     names, texts = zip(*columns, strict=True)
-    index = pd.Index(places, name="file and row" if worst.sources[0] else "row")
+    index = pd.Index(places, name="file and row" if worst.sources[0] else "row, from 0")
     return pd.DataFrame(np.array(texts, dtype=object).T, index, list(names))
 
 

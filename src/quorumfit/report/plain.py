@@ -10,7 +10,7 @@ import pandas as pd
 from scipy.linalg import subspace_angles
 from sklearn.base import clone
 
-from quorumfit.contracts import Block, QuorumWarning
+from quorumfit.contracts import Block, Floats, QuorumWarning
 from quorumfit.data.files import Files
 from quorumfit.data.schema import recode
 from quorumfit.estimators.coefficients import INTERCEPT
@@ -83,18 +83,30 @@ def _pca(model: Any, plain: Any, inliers: Block) -> tuple[bool, str]:
 
 
 def _covariance(model: Any, plain: Any, inliers: Block) -> tuple[bool, str]:
-    ours, theirs = (np.sqrt(fit.covariance_.diagonal()) for fit in (model, plain))
+    ours, theirs = deviations(model), deviations(plain)
     drift = np.abs(plain.location_ - model.location_) + np.abs(theirs - ours)
     changes = np.nan_to_num(drift / ours)
     at = int(changes.argmax())
-    turn = plain.covariance_ / np.outer(theirs, theirs) - model.covariance_ / np.outer(ours, ours)
-    twist = np.abs(np.nan_to_num(turn)).max()
+    twist = np.abs(correlations(plain) - correlations(model)).max()
     return max(changes[at], twist) < 0.1, (
         f"It puts {shortened(model.schema_.features[at].name, 60)} at "
         f"{number(plain.location_[at])} ± {number(theirs[at])} instead of "
         f"{number(model.location_[at])} ± {number(ours[at])}. Its correlations differ from these "
         f"by up to {twist:.2f}."
     )
+
+
+def deviations(model: Any) -> Floats:
+    """Return a fitted covariance's standard deviations."""
+    return np.sqrt(model.covariance_.diagonal())
+
+
+def correlations(model: Any) -> Floats:
+    """Return a fitted covariance's correlations. A constant column has one only with itself."""
+    with np.errstate(all="ignore"):
+        matrix = np.nan_to_num(model.covariance_ / deviations(model) / deviations(model)[:, None])
+    np.fill_diagonal(matrix, 1)
+    return matrix
 
 
 def _largest_change(model: Any, plain: Any) -> str:

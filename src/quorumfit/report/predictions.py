@@ -9,8 +9,9 @@ import pandas as pd
 import pyarrow as pa
 
 from quorumfit.contracts import Block
-from quorumfit.data.files import as_files
+from quorumfit.data.files import as_files, column_names
 from quorumfit.data.readers.names import find_name
+from quorumfit.data.source import is_files
 from quorumfit.estimators.cloud_summary import component_names
 from quorumfit.outputs import Location, check_outputs
 from quorumfit.plots.rows import Run, kind_of, on_blocks
@@ -25,7 +26,7 @@ def write_predictions(
     X: Any,
     *,
     interval: float | None = None,
-    keep: Sequence[str] = (),
+    keep: str | Sequence[str] = (),
 ) -> int:
     """Write one row for each row of some files, in their order and in bounded memory.
 
@@ -41,7 +42,7 @@ def write_predictions(
     X : path, list of paths or Files
     interval : float, optional
         For a regression, add the `lower` and `upper` limits at this level, such as 0.95.
-    keep : list of str, optional
+    keep : str or list of str, optional
         Columns of the input to copy as text, such as an identifier.
 
     Returns
@@ -49,7 +50,10 @@ def write_predictions(
     int
         The number of rows written.
     """
+    if not is_files(X):
+        raise TypeError("write_predictions reads files. For data in memory, use the model itself.")
     kind, twin, files = kind_of(model), on_blocks(model), as_files(X)
+    keep = column_names(keep, "keep")
     if interval is not None and kind != "regression":
         raise ValueError(f"Only a regression has intervals, and this is a {type(model).__name__}.")
     if interval is not None and not 0 < interval < 1:

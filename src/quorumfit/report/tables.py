@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from quorumfit.data.readers import is_table
 from quorumfit.data.readers.names import fold_name
 from quorumfit.outputs import Location, replacing
 from quorumfit.plots.rows import Run
@@ -18,6 +17,7 @@ ORIGIN = pa.schema({"source_file": pa.string(), "source_row": pa.int64()})
 
 _PARQUET = (".parquet", ".parq", ".pq")
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
+_PLAIN = ("", ".txt", ".dat", ".out")  # Names that promise no other format get CSV.
 _FORMULA = r"^\s*[=+\-@]\s*\S"
 _NUMBER = r"^\s*[+\-]\s*[$€£]?[.,]?\d[\d.,'’ \x{a0}\x{202f}]*([eE][+\-]?\d+)?\s*[%$€£]?\s*$"
 _GROUP_BYTES, _TEXT_ROWS = 2**25, 2**15
@@ -26,7 +26,7 @@ _GROUP_BYTES, _TEXT_ROWS = 2**25, 2**15
 def is_parquet(path: Location) -> bool:
     """Say which format a name asks for, and refuse one that cannot be written."""
     suffix = Path(path).suffix.lower()
-    if suffix not in (*_PARQUET, *_SEPARATORS) and is_table(Path(path)):
+    if suffix not in (*_PARQUET, *_SEPARATORS, *_PLAIN):
         raise ValueError(f"Cannot write {path}. End its name in .csv, .tsv or .parquet.")
     return suffix in _PARQUET
 
