@@ -23,6 +23,17 @@ assert 4_000 <= len(pd.read_csv("flagged.csv")) <= 4_050
 subprocess.check_call(["quorumfit", "predict", "model.qf", "rows.csv", "--output", "new.csv"])
 assert_allclose(pd.read_csv("new.csv").iloc[:, -1], truth, atol=0.02)
 
+covariance = json.loads(subprocess.check_output(["quorumfit", "covariance", "rows.csv", "--json"]))
+assert_allclose(covariance["location"], [0, 0, 1], atol=0.15)
+
+# Only a file like this one needs the libraries that detect an encoding and a dialect.
+labels = rows.assign(y=np.where(truth + rng.logistic(size=len(rows)) > 0, "élevé", "bas"))
+labels.to_csv("labels.csv", index=False, sep=";", decimal=",", encoding="cp1252")
+command = "quorumfit classify labels.csv --target y --json"
+fit = json.loads(subprocess.check_output(command.split()))
+assert fit["classes"] == ["bas", "élevé"]
+assert_allclose([fit["intercept"], *fit["coefficients"].values()], [1, 2, -3], atol=0.2)
+
 command = "quorumfit regress rows.csv --target y --report report.html"
 subprocess.check_output(command.split())
 assert "<svg" in Path("report.html").read_text(encoding="utf-8")
