@@ -368,6 +368,14 @@ def test_takes_a_frame_with_categories_gaps_and_weights(clean):
     assert model.score(frame, "y") == pytest.approx(alone.score(X, rows.y))
 
 
+def test_a_level_that_most_shards_lack_is_named(clean):
+    kinds = np.where(clean.y > 0, "up", "down")
+    kinds[:5] = "rare"
+    frame = pd.DataFrame({"kind": kinds, "constant": 1.0})
+    with pytest.warns(QuorumWarning, match="only one value of kind_rare, yet"):
+        DistributedRobust(Ridge()).fit(frame, clean.y, shards=clean.shard)
+
+
 def test_weights_that_the_learner_cannot_use_are_refused(clean):
     with pytest.raises(ValueError, match=r"PCA\.fit takes no sample_weight"):
         DistributedRobust(PCA()).fit(clean.X, sample_weight=0.5)

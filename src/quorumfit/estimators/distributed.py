@@ -81,6 +81,8 @@ class DistributedRobust(MetaEstimatorMixin, QuorumEstimator):
     ----------
     estimator_ : estimator
         The fused learner. Its fitted attributes, such as `coef_`, are repeated on this object.
+    terms_ : list of str
+        The names of the columns that the learner sees.
     shards_ : DataFrame
         One row a shard, with the `distance` of its estimate from the fused one.
     outlier_mask_ : ndarray of shape (n_rows,)
@@ -190,7 +192,7 @@ class DistributedRobust(MetaEstimatorMixin, QuorumEstimator):
         classes = _classes(schema) if is_classifier(learner) else None
         design = Design(layout.n_levels, classes, get_tags(learner).target_tags.single_output)
         setting = Setting(self._family(), design, layout)
-        return LearnerModel(learner, setting, self.fusion, n_shards, seed)
+        return LearnerModel(learner, setting, _terms(schema), self.fusion, n_shards, seed)
 
     def _adopt(self, fit: LearnerFit) -> None:
         for name, value in vars(fit.learner).items():
@@ -200,8 +202,7 @@ class DistributedRobust(MetaEstimatorMixin, QuorumEstimator):
         self._design, self._distances = fit.design, fit.distances
         if fit.design.classes is not None:
             self.classes_ = fit.design.classes
-        dummies = [f"{c.name}_{level}" for c in self.schema_.categories for level in c.levels[1:]]
-        self.terms_ = [str(column.name) for column in self.schema_.numbers] + dummies
+        self.terms_ = _terms(self.schema_)
 
     def __sklearn_tags__(self) -> Any:
         tags, inner = super().__sklearn_tags__(), deepcopy(get_tags(self.estimator))
@@ -246,6 +247,11 @@ def _is_linear(learner: Any) -> bool:
     from_sklearn = any(home.startswith("sklearn.linear_model") for home in homes)
     is_wrapper = isinstance(learner, RANSACRegressor)
     return (from_sklearn and not is_wrapper) or isinstance(learner, TrimmedRegression)
+
+
+def _terms(schema: Schema) -> list[str]:
+    dummies = [f"{c.name}_{level}" for c in schema.categories for level in c.levels[1:]]
+    return [str(column.name) for column in schema.numbers] + dummies
 
 
 def _classes(schema: Schema) -> NDArray[Any]:

@@ -58,10 +58,17 @@ class LearnerModel:
     """Algorithm 1: each shard that gives an estimate has one vote, whatever its size."""
 
     def __init__(
-        self, learner: Any, setting: Setting, fusion: str, n_shards: int, seed: int
+        self,
+        learner: Any,
+        setting: Setting,
+        terms: list[str],
+        fusion: str,
+        n_shards: int,
+        seed: int,
     ) -> None:
         self._learner = learner
         self._setting = setting
+        self._terms = terms
         self._fusion = fusion
         self._survey = Survey(Sampler(setting.layout, _SURVEY_ROWS, seed), n_shards)
         self._distances = np.full(n_shards, np.nan)
@@ -92,6 +99,7 @@ class LearnerModel:
             self._rejected |= dict.fromkeys(shards[far].tolist(), reason)
         self._fused = family.write(self._blank(), parts, estimates[distances.argmin()].helpers)
         self._distances[shards] = distances
+        self._notes += _unseen(self._terms, estimates)
         cutoffs = sorted(estimate.cutoff for estimate in estimates)
         self._cutoff = max(cutoffs[len(cutoffs) // 2], self._resolution() ** 2)
 
@@ -156,6 +164,19 @@ class LearnerModel:
         targets = frame.target_center, frame.target_scale
         size = np.abs(targets if len(targets[0]) else (frame.center, frame.scale)).max(initial=0)
         return min(max(2e-12, 32 * self._setting.layout.precision) * size, 1e150)
+
+
+def _unseen(terms: list[str], estimates: list[Estimate]) -> list[str]:
+    """Name the features on which the shards that know nothing of them have the most votes."""
+    shares = np.mean([estimate.varies != 0 for estimate in estimates], axis=0)
+    names = [terms[at] for at in np.flatnonzero((shares > 0) & (shares <= 0.5))]
+    more = f" and {len(names) - 5:,} more" * (len(names) > 5)
+    note = (
+        f"Half of the shards or more hold only one value of {', '.join(names[:5])}{more}, yet "
+        "they vote on its parameters, which are therefore unreliable. Use fewer shards, or a "
+        "Robust… estimator, which pools what the shards have seen."
+    )
+    return [note] if names else []
 
 
 def _rounding(parts: Parts) -> float:

@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.base import clone
 from sklearn.utils.validation import has_fit_parameter
 
-from quorumfit.contracts import Floats, Layout, Shard, Tally
+from quorumfit.contracts import Flags, Floats, Layout, Shard, Tally
 from quorumfit.models.frame import Chunk, Frame
 from quorumfit.models.learner.design import Design
 from quorumfit.models.learner.families import Family, Parts
@@ -50,6 +50,7 @@ class Estimate:
     parts: Parts
     helpers: dict[str, Any]
     cutoff: float  # the squared distance past which this shard would call a row an outlier
+    varies: Flags  # the features that take more than one value on this shard
 
 
 @dataclass(frozen=True)
@@ -64,11 +65,13 @@ class Learn:
         self._require_classes(y)
         fitted, family = self._fit(X, y, weights), self.setting.family
         cutoff = _cutoff(self.setting.misfit(fitted, X, y), weights)
-        return Estimate(family.read(fitted), family.helpers(fitted), cutoff)
+        varies = X.min(axis=0) < X.max(axis=0)
+        return Estimate(family.read(fitted), family.helpers(fitted), cutoff, varies)
 
     def screen(self, answer: Estimate, n_rows: int | None) -> None:
-        setting = self.setting
-        setting.family.screen(answer.parts, setting.design.n_features(setting.layout))
+        n_features = self.setting.design.n_features(self.setting.layout)
+        self.setting.family.screen(answer.parts, n_features)
+        require(answer.varies.shape == (n_features,), "it is malformed")
         require(all(name.startswith("_") for name in answer.helpers), "it is malformed")
         require(answer.cutoff >= 0, "its outlier cutoff is not a distance")
 
