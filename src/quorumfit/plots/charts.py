@@ -61,7 +61,7 @@ def scores(model: Any, rows: Digest, components: tuple[int, int] = (1, 2)) -> Ch
     twin = on_blocks(model)
 
     def score(number: int) -> _Measure:
-        label = f"PC{number}, {model.explained_variance_ratio_[number - 1]:.0%} of the variance"
+        label = f"PC{number}, {model.explained_variance_ratio_[number - 1]:.0%} of variance"
         return label, lambda s: np.asarray(twin.transform(s.block))[:, number - 1], ()
 
     if model.n_components_ == 1 and tuple(components) == (1, 2):

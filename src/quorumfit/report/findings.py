@@ -45,7 +45,8 @@ def findings(model: Any, rows: Digest, plain: Any) -> list[Finding]:
 def _fitted(model: Any) -> Finding:
     schema, kind = model.schema_, kind_of(model)
     features, targets = (_list([c.name for c in cs]) for cs in (schema.features, schema.targets))
-    data, n_shards = _count(model.n_rows_, "complete row"), len(model.shards_)
+    n_shards = len(model.shards_)
+    data = _count(model.n_rows_, "complete row" if model.n_missing_ else "row")
     data += f" in {n_shards:,} shards" * (n_shards > 1)
     if kind == "regression":
         spread = (

@@ -59,7 +59,7 @@ def _frame(x: _Scale, y: _Scale) -> Iterator[str]:
         yield _text(text, x.start - 6, y(value) + 4, "end")
     yield f'<path class="axis" d="M{x.start} {y.end}V{y.start}H{x.end}"/>'
     yield _text(x.axis.label, x.end, _HEIGHT - 7, "end")
-    upright = _text(y.axis.label, -_HEIGHT / 2, 12, "middle")
+    upright = _text(y.axis.label, -(y.start + y.end) / 2, 12, "middle")
     yield f'<g transform="rotate(-90)">{upright}</g>'
 
 
