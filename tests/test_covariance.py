@@ -69,6 +69,18 @@ def test_a_cluster_that_hides_in_a_thin_direction_is_found():
     assert flags[600:].mean() < 0.005
 
 
+@pytest.mark.parametrize(("n_columns", "seed"), [(40, 7), (100, 0), (100, 1)])
+def test_a_small_bunch_is_found_behind_scattered_outliers(n_columns, seed):
+    rng = np.random.default_rng(seed)
+    Z, direction = normal(4_000, n_columns, seed), rng.standard_normal(n_columns)
+    Z[:200] = 0.3 * Z[:200] + (6 + n_columns**0.5) * direction / np.linalg.norm(direction)
+    Z[200:400] *= 5
+    factors = rng.standard_normal((3, n_columns))
+    flags = fit(Z @ np.linalg.cholesky(4 * factors.T @ factors + np.eye(n_columns)).T).outlier_mask_
+    assert flags[:400].all()
+    assert flags[400:].mean() < 0.005
+
+
 @pytest.mark.parametrize("n_shards", [3, 40, 300])
 def test_sorted_rows_fit_as_well_as_shuffled_ones(n_shards):
     case = datasets.covariance(24_000, 8, n_shards, 0)

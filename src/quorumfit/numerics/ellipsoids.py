@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from quorumfit.contracts import Floats
+from quorumfit.contracts import Flags, Floats
 from quorumfit.numerics.cholesky import ALIAS_TOLERANCE, factor
 from quorumfit.numerics.compiling import kernel
 from quorumfit.numerics.scales import select
@@ -14,7 +14,7 @@ _MAX_STEPS = 8
 #: The standard normal quantile at which rows are readmitted: 0.99.
 _READMIT = 2.326
 #: Keeps rounding from separating rows that tie at a threshold.
-_TIES = 1 + 1e-7
+TIES = 1 + 1e-7
 
 
 @kernel(error_model="numpy")
@@ -24,7 +24,7 @@ def attract(
     order: NDArray[np.intp],
     n_core: int,
     core_quantile: float,
-    kept: NDArray[np.bool_],
+    kept: Flags,
     centers: Floats,
     scatters: Floats,
     whiteners: Floats,
@@ -42,10 +42,9 @@ def attract(
     for start in range(len(kept)):
         keep, scatter, whitener = kept[start], scatters[start], whiteners[start]
         for step in range(_MAX_STEPS):
-            count = _gather(points, keep, centers[start], offsets, images)
-            np.dot(images[:count].T, images[:count], scatter)
-            _whiten(scatter, count, ridge, order, whitener)
-            np.dot(offsets, whitener.T, images)
+            count = whiten(
+                points, ridge, order, keep, centers[start], scatter, whitener, offsets, images
+            )
             # Their mean is the number of dimensions in which the kept points really vary.
             dof = max(_lengths(images, keep, distances, work) / count, 1.0)
             edge = select(work, n_core - 1)
@@ -56,11 +55,11 @@ def attract(
                 edge = max(edge, limit * stretches[start] if step == _CORE_STEPS else limit)
             n_changed = 0
             for i in range(n_points):
-                n_changed += keep[i] != (distances[i] <= edge * _TIES)
+                n_changed += keep[i] != (distances[i] <= edge * TIES)
             if step == _MAX_STEPS - 1 or (step > _CORE_STEPS and 100 * n_changed < count):
                 break
             for i in range(n_points):
-                keep[i] = distances[i] <= edge * _TIES
+                keep[i] = distances[i] <= edge * TIES
 
 
 @kernel(error_model="numpy")
@@ -72,14 +71,27 @@ def _cubed(inverse_dof: float, quantile: float) -> float:
 
 
 @kernel(fastmath=FAST_MATH, error_model="numpy")
-def _gather(
-    points: Floats, keep: NDArray[np.bool_], center: Floats, offsets: Floats, chosen: Floats
+def whiten(
+    points: Floats,
+    ridge: Floats,
+    order: NDArray[np.intp],
+    keep: Flags,
+    center: Floats,
+    scatter: Floats,
+    whitener: Floats,
+    offsets: Floats,
+    images: Floats,
 ) -> int:
-    """Centre all points on the mean of those kept, and copy the kept ones to `chosen`."""
+    """Fit a mean and a regular covariance to the kept points, and return their number.
+
+    `whitener` is the inverse of the covariance's lower Cholesky factor. `offsets` are all points
+    less the mean, and `images` the offsets whitened.
+    """
     n_points, size = points.shape
-    count = 0
+    root, zeros = np.empty((size, size)), np.empty(size)
+    count = position = 0
     for a in range(size):
-        center[a] = 0.0
+        center[a] = zeros[a] = 0.0
     for i in range(n_points):
         if keep[i]:
             count += 1
@@ -87,27 +99,16 @@ def _gather(
                 center[a] += points[i, a]
     for a in range(size):
         center[a] /= count
-    position = 0
     for i in range(n_points):
         for a in range(size):
-            offsets[i, a] = chosen[position, a] = points[i, a] - center[a]
+            offsets[i, a] = images[position, a] = points[i, a] - center[a]
         position += keep[i]
-    return count
-
-
-@kernel(fastmath=FAST_MATH, error_model="numpy")
-def _whiten(
-    scatter: Floats, count: int, ridge: Floats, order: NDArray[np.intp], whitener: Floats
-) -> None:
-    """Turn sums of products into a regular covariance, and invert its lower Cholesky factor."""
-    size = len(ridge)
-    root, zeros = np.empty((size, size)), np.empty(size)
+    np.dot(images[:count].T, images[:count], scatter)
     for a in range(size):
         for b in range(size):
             scatter[a, b] /= count
-            whitener[a, b] = 0.0
+            whitener[a, b] = a == b
         scatter[a, a] += ridge[a] + 100 * ALIAS_TOLERANCE * scatter[a, a]
-        whitener[a, a], zeros[a] = 1.0, 0.0
     factor(scatter, zeros, zeros, order, root)
     for a in range(size):
         inverse = 1 / root[a, a] if root[a, a] > 0 else 0.0
@@ -118,10 +119,12 @@ def _whiten(
             share, target = root[a, b], whitener[b]
             for c in range(a + 1):
                 target[c] -= share * source[c]
+    np.dot(offsets, whitener.T, images)
+    return count
 
 
 @kernel(fastmath=FAST_MATH, error_model="numpy")
-def _lengths(images: Floats, keep: NDArray[np.bool_], lengths: Floats, copy: Floats) -> float:
+def _lengths(images: Floats, keep: Flags, lengths: Floats, copy: Floats) -> float:
     """Write each image's squared length twice, and return the sum of those kept."""
     total = 0.0
     for i in range(len(images)):
