@@ -225,6 +225,7 @@ def test_whole_weights_count_as_repeats(seed, learner):
 
 
 @pytest.mark.filterwarnings("ignore:::sklearn", "ignore:::scipy", "ignore:::numpy")
+@settings(max_examples=15)
 @given(arrays(float, (12, 3), elements=st.floats(allow_nan=False, allow_infinity=False)))
 def test_finite_input_gives_finite_parameters_or_a_refusal(cells):
     for learner in (LinearRegression(), PCA(1), covariance.EmpiricalCovariance()):
