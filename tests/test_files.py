@@ -10,7 +10,8 @@ from sklearn.linear_model import LogisticRegression
 import quorumfit as qf
 from quorumfit.data import stash
 from quorumfit.data.files import FilePortion
-from quorumfit.data.readers import delimited, parquet
+from quorumfit.data.readers import parquet
+from quorumfit.data.readers import text as text_files
 
 N_FILES = 6
 
@@ -65,7 +66,7 @@ def reads(monkeypatch):
 @pytest.fixture
 def no_room(monkeypatch):
     monkeypatch.setattr(stash, "ROW_BYTES", 1000)
-    monkeypatch.setattr(delimited, "_BLOCK_BYTES", 2**15)
+    monkeypatch.setattr(text_files, "_BLOCK_BYTES", 2**15)
     monkeypatch.setattr(parquet, "_PIECE_CELLS", 2**12)
 
 

@@ -1,15 +1,17 @@
 import gzip
 import pickle
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quorumfit.data.readers import AmbiguousError, ReadError, ReadOptions, delimited, open_table
+from quorumfit.data.readers import AmbiguousError, ReadError, ReadOptions, open_table
+from quorumfit.data.readers import text as text_files
 
 HEAD = "when,temp,site\n"
 BODY = "2024-01-15,1.5,Köln\n2024-02-03,-2.125,Paris\n2024-03-20,1234.5,Paris\n"
@@ -39,8 +41,8 @@ def save(tmp_path):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(delimited, "_BLOCK_BYTES", 512)
-    monkeypatch.setattr(delimited, "_HEAD_BYTES", 256)
+    monkeypatch.setattr(text_files, "_BLOCK_BYTES", 512)
+    monkeypatch.setattr(text_files, "_HEAD_BYTES", 256)
 
 
 def with_dates(*dates):
@@ -198,6 +200,57 @@ def test_headers_that_look_like_data(save):
     assert read(save("1100,1102\n3,5\n"), header=1) == {"1100": [3], "1102": [5]}
     assert read(save("0,1\n3,5\n")) == {"0": [3], "1": [5]}
     assert read(save("value\n1.5\n2\n")) == {"value": [1.5, 2]}
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("temp\n0,25\n-1,5\n2,75\n", {"temp": [0.25, -1.5, 2.75]}),
+        ("temp\n1\n2,5\n3\n", {"temp": [1, 2.5, 3]}),
+        ("wind speed\n2\n8.5\n", {"wind speed": [2, 8.5]}),
+        ("Sales, spring\n\nprice\n2\n8.5\n", {"price": [2, 8.5]}),
+        ("when\n2021-11-10 05:28\n", {"when": [datetime(2021, 11, 10, 5, 28)]}),
+        ('"x"\n"1" 0.5\n"2" 7\n"3" 1\n', {"x": [0.5, 7, 1]}),
+        ("x\n0.5,\n7,\n", {"x": [0.5, 7]}),
+        (",x\n0,0.5\n1,7\n", {"x": [0.5, 7]}),
+        ("a b\n1,5 2,5\n3,5 4\n", {"a": [1.5, 3.5], "b": [2.5, 4]}),
+        (
+            "read at,cost ($)\n09/21/2021 03:51 PM,4.5\n04/25/2021 09:20 AM,6\n",
+            {
+                "read at": [datetime(2021, 9, 21, 15, 51), datetime(2021, 4, 25, 9, 20)],
+                "cost ($)": [4.5, 6],
+            },
+        ),
+        ("sep=é\na;b\n1;2\n3;4\n", {"a": [1, 3], "b": [2, 4]}),
+    ],
+)
+def test_a_comma_or_space_inside_cells_is_not_taken_for_the_separator(save, text, values):
+    assert read(save(text)) == values
+
+
+def test_a_workbook_keeps_its_types_whatever_the_options_for_text(tmp_path):
+    openpyxl = pytest.importorskip("openpyxl")
+    book = openpyxl.Workbook()
+    for row in ([], ["day", "took", "x", "site"], [45294, timedelta(hours=26), 1.234, "Köln"]):
+        book.active.append(row)
+    book.active["A3"].number_format = "d-mmm-yy"
+    book.save(tmp_path / "t.xlsx")
+    expected = {"day": [datetime(2024, 1, 3)], "took": [93_600], "x": [1.234], "site": ["Köln"]}
+    for options in ({}, {"separator": ";", "decimal": ",", "encoding": "cp1252", "header": 2}):
+        assert read(tmp_path / "t.xlsx", **options) == expected
+
+
+def test_serial_numbers_among_dates_are_named(save):
+    with pytest.raises(ReadError, match=r"'45294' \(line 3\).*serial"):
+        read(save(with_dates("2024-01-15", "45294", "2024-03-20")))
+
+
+@pytest.mark.parametrize("damage", [b"\xe2", b"}"])
+def test_damage_to_a_parquet_files_notes_is_named(tmp_path, damage):
+    table = pa.table({"a": [1.0]}).replace_schema_metadata({"pandas": b'{"columns": ' + damage})
+    pq.write_table(table, tmp_path / "t.parquet")
+    with pytest.raises(ReadError, match="damaged"):
+        read(tmp_path / "t.parquet")
 
 
 def test_a_mistyped_name_gets_a_suggestion(save):

@@ -148,7 +148,9 @@ def encode_numbers(column: Column, cells: pd.Series) -> NDArray[Any]:
     """Return a column of numbers or dates as floats."""
     if column.kind == "date":
         try:
-            cells = pd.to_datetime(cells, format="ISO8601", utc=True)
+            # As text, 20240131 is a date and a spreadsheet's serial number is none.
+            given = cells.astype("string") if cells.dtype.kind in "fiu" else cells
+            cells = pd.to_datetime(given, format="ISO8601", utc=True)
         except ValueError:
             raise ValueError(
                 f"Column {column.name!r} held dates in the fit, but now has values such as "

@@ -170,14 +170,14 @@ class FilePortion:
 
     def read(self, plan: Plan, original: bool) -> Iterator[tuple[Batch, pa.Table | None]]:
         """Load the rows in order, on request with all their original cells."""
+        numbers = [str(field.name) for field in plan.numbers]
         for piece in self.table.pieces(_wanted(plan), self.key[1], original=original):
-            columns = dict(zip(piece.values.column_names, piece.values.columns, strict=True))
-            numbers = [_as_floats(columns[field.name]) for field in plan.numbers]
+            values = piece.values
             others = [
-                (_as_coded if coded else _as_floats)(columns[field.name])
+                (_as_coded if coded else _as_floats)(values.column(field.name))
                 for field, coded in plan.others
             ]
-            yield Batch(side_by_side(numbers, len(piece.values)), others), piece.original
+            yield Batch(_as_matrix(values, numbers), others), piece.original
 
 
 def as_files(X: Any) -> Files:
@@ -263,6 +263,15 @@ def _plan_for(schema: Schema, y: Any, table: Table) -> Plan:
 def _wanted(plan: Plan) -> dict[str, Any]:
     fields = [*plan.numbers, *(field for field, _ in plan.others)]
     return {str(field.name): "text" if field.kind == "category" else field.kind for field in fields}
+
+
+def _as_matrix(values: pa.Table, names: list[str]) -> NDArray[Any]:
+    columns = values.select(names)
+    if names and len(values) and all(map(pa.types.is_floating, columns.schema.types)):
+        batches = columns.to_batches()
+        if len(batches) == 1:  # Arrow's allocator reuses memory, where NumPy's maps it afresh.
+            return batches[0].to_tensor(null_to_nan=True, row_major=False).to_numpy()
+    return side_by_side([_as_floats(column) for column in columns.columns], len(values))
 
 
 def _as_floats(column: pa.ChunkedArray) -> NDArray[Any]:

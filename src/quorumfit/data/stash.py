@@ -79,7 +79,9 @@ class Stash:
         counts: dict[Any, int] = defaultdict(int)
         # Unless it is kept, a portion of many groups is read once for each of them.
         spill = portion.is_costly or plan.group is not None
-        whole = True
+        known = None if spill else portion.peek(plan)
+        # Holding on to rows that must be dropped again would cost fresh memory in every round.
+        whole = known is None or 8 * known[0] * len(plan.numbers) // (1 + known[1]) < self._row_room
         try:
             for mixed in portion.batches(plan):
                 for label, batch in mixed.by_group(plan):

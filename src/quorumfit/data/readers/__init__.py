@@ -11,9 +11,10 @@ from quorumfit.data.readers.base import (
     ReadOptions,
     Table,
 )
-from quorumfit.data.readers.delimited import COMPRESSIONS, DelimitedTable
+from quorumfit.data.readers.delimited import DelimitedTable
 from quorumfit.data.readers.excel import ExcelTable
 from quorumfit.data.readers.parquet import ParquetTable
+from quorumfit.data.readers.text import COMPRESSIONS
 
 __all__ = [
     "AmbiguousError",

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Literal, TypeAlias
 
@@ -135,7 +136,9 @@ class Table(ABC):
             yield
         except FileNotFoundError:
             raise ReadError(f"{self.path} does not exist.") from None
-        except (OSError, EOFError, pa.ArrowInvalid) as error:
+        except PermissionError:
+            raise ReadError(f"{self.path} cannot be read: permission denied.") from None
+        except (OSError, EOFError, UnicodeError, JSONDecodeError, pa.ArrowInvalid) as error:
             raise ReadError(
                 f"{self.path} cannot be read; it may be cut short or damaged ({error})."
             ) from error

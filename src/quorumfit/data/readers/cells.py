@@ -65,6 +65,11 @@ class StrayCells(Exception):
             for cell, row in zip(self.examples, self.rows, strict=False)
         )
         more = " and more" if len(self.rows) > _MOST_NAMED else ""
+        if self.kind == "date" and is_number(pa.array(self.examples)).true_count:
+            return ReadError(
+                f"{where}: column {column!r} holds dates, but also numbers: {named}{more}. If "
+                "they are a spreadsheet's serial numbers, format the cells as dates there."
+            )
         return ReadError(
             f"{where}: column {column!r} holds {self.kind}s, but also {named}{more}. Correct "
             f"those cells, or pass {option('missing', self.examples[:1])} to leave their rows "
@@ -107,7 +112,10 @@ def guess_kind(cells: pa.Array) -> Kind | None:
 
 def is_number(cells: pa.Array) -> pa.Array:
     """Flag the cells that are numbers under either decimal mark."""
-    return pc.match_substring_regex(_plain(cells), "|".join(_NUMBER.values()))
+    usual = pc.match_substring_regex(cells, r"^-?\d+\.?\d*$")
+    others = pc.invert(usual).fill_null(False)
+    found = pc.match_substring_regex(_plain(cells.filter(others)), "|".join(_NUMBER.values()))
+    return pc.replace_with_mask(usual, others, found)
 
 
 def is_date(cells: pa.Array) -> pa.Array:

@@ -2,38 +2,48 @@
 
 import csv
 import io
+from dataclasses import replace
+from datetime import timedelta
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from quorumfit.data.readers.base import WHOLE, AmbiguousError, Part, ReadError, option
+from quorumfit.data.readers.base import WHOLE, AmbiguousError, Part, ReadError, ReadOptions, option
 from quorumfit.data.readers.delimited import DelimitedTable
+from quorumfit.data.readers.text import Text
 
 
 class ExcelTable(DelimitedTable):
     """One sheet. The format cannot be read in pieces, but holds a million rows at most."""
 
-    def estimate_rows(self) -> int:
-        return int(self._open().size() / self._row_bytes)
+    def __init__(self, path: Path, options: ReadOptions) -> None:
+        # The user's separator is meant for the text files beside this one.
+        super().__init__(path, replace(options, separator=","))
 
-    def _open(self) -> Any:
-        stamp = self.path.stat().st_mtime_ns
-        return pa.BufferReader(_sheet_as_text(self.path, self.options.sheet, stamp))
-
-    def _detect(self, sample: bytes) -> str:
-        return "utf8"
-
-    def _sniff(self, text: str) -> str:
-        return ","
+    def _open_text(self) -> Text:
+        return _Sheet(self.path, self.options)
 
     def _split(self, n_parts: int) -> list[Part]:
         return [WHOLE]
 
 
+class _Sheet(Text):
+    def __init__(self, path: Path, options: ReadOptions) -> None:
+        self._options = options
+        super().__init__(path, "utf-8")
+
+    def _size(self) -> int:
+        return self._open().size()
+
+    def _open(self) -> Any:
+        options, stamp = self._options, self.path.stat().st_mtime_ns
+        return pa.BufferReader(_as_text(self.path, options.sheet, options.decimal or ".", stamp))
+
+
 @lru_cache(maxsize=2)
-def _sheet_as_text(path: Path, sheet: str | None, stamp: int) -> bytes:
+def _as_text(path: Path, sheet: str | None, decimal: str, stamp: int) -> bytes:
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
@@ -53,7 +63,7 @@ def _sheet_as_text(path: Path, sheet: str | None, stamp: int) -> bytes:
         )
     text = io.StringIO()
     for found in filled:
-        csv.writer(text).writerows(map(_spell, row) for row in found.iter_rows())
+        csv.writer(text).writerows([_spell(c, decimal) for c in row] for row in found.iter_rows())
     return text.getvalue().encode()
 
 
@@ -62,10 +72,13 @@ def _has_numbers(sheet: Any) -> bool:
     return sum(any(type(cell) in (int, float) for cell in row) for row in rows) > 1
 
 
-def _spell(cell: object) -> object:
+def _spell(cell: object, decimal: str) -> object:
+    if isinstance(cell, timedelta):
+        cell = cell.total_seconds()
     if not isinstance(cell, float):
         return cell
     if cell.is_integer():
         return int(cell)  # A workbook stores the code 7, and the column name 2024, as floats.
     # One more digit keeps a true 1.234 from being taken for a thousands mark.
-    return f"{text}0" if (text := repr(cell))[-4:-3] == "." and "e" not in text else text
+    padding = "0" * ((text := repr(cell))[-4:-3] == "." and "e" not in text)
+    return text.replace(".", decimal) + padding

@@ -29,6 +29,7 @@ class Header:
 
     names: tuple[str, ...]
     n_lines: int
+    has_several_columns: bool  # False if the separator is only part of the cells, as in 1,5
 
 
 def find_header(rows: Sequence[Row], line: int | None, where: object) -> Header:
@@ -39,7 +40,7 @@ def find_header(rows: Sequence[Row], line: int | None, where: object) -> Header:
     widths = Counter(len(row.cells) for row in rows if not row.cells[0].startswith("#"))
     width = max(widths, key=lambda width: (widths[width], width), default=len(rows[0].cells))
     if line == 0:
-        return Header(tuple(f"x{at}" for at in range(width)), rows[0].line - 1)
+        return Header(tuple(f"x{at}" for at in range(width)), rows[0].line - 1, width > 1)
 
     has_value, has_word, numeric = _classify(rows, width)
     n_words = has_word[:, numeric].sum(axis=1)
@@ -51,7 +52,9 @@ def find_header(rows: Sequence[Row], line: int | None, where: object) -> Header:
     elif above:
         # Titles, notes and group names leave gaps or repeat; names do neither.
         scores = [_score(row, width) if is_data.any() else full[at] for at, row in enumerate(above)]
-        at = int(np.argmax(scores))
+        # Of rows that tie, one that a blank line sets apart is a title.
+        is_apart = np.diff([row.line for row in rows], append=0)[: len(above)] > 1
+        at = int(np.argmax(scores - (is_apart * is_data.any()) / 2))
     else:
         raise ReadError(
             f"{where}: line {rows[0].line} looks like data, not like column names. Pass "
@@ -62,7 +65,9 @@ def find_header(rows: Sequence[Row], line: int | None, where: object) -> Header:
     if at + 1 < len(above) and not has_value[at + 1].any():
         marks = n_words[at + 1] + [cell.strip() for cell in rows[at + 1].cells].count("-")
         last += bool(numeric.any() and marks > 1)  # A row of units, where "-" stands for none.
-    return Header(_names(rows[at], width, ~(has_value | has_word)[last + 1 :]), rows[last].line)
+    names = _names(rows[at], width, ~(has_value | has_word)[last + 1 :])
+    is_parted = len(rows[at].cells) > 1 or not names[-1] or _has_row_numbers(rows[last + 1 :])
+    return Header(names, rows[last].line, width > 1 and is_parted)
 
 
 def total_label(row: Sequence[str]) -> str | None:
@@ -85,6 +90,11 @@ def _classify(rows: Sequence[Row], width: int) -> tuple[np.ndarray, np.ndarray, 
 def _counting(row: Row) -> list[str]:
     """The names that pandas gives to the columns of an array."""
     return [str(at) for at in range(sum(map(bool, row.cells)))]
+
+
+def _has_row_numbers(rows: Sequence[Row]) -> bool:
+    """R writes them without a name in the header."""
+    return len(rows) > 2 and all(row.cells[0] == str(n) for n, row in enumerate(rows, 1))
 
 
 def _score(row: Row, width: int) -> int:

@@ -12,7 +12,7 @@ from pyarrow import types
 from quorumfit.data.readers import cells
 from quorumfit.data.readers.base import AmbiguousError, Kind, Part, ReadError, Table, option
 
-_PIECE_CELLS = 2**21
+_PIECE_CELLS = 2**20
 _NUMERIC = (types.is_floating, types.is_integer, types.is_decimal, types.is_duration)
 
 
@@ -66,8 +66,9 @@ class ParquetTable(Table):
         names = stored if original else [stored[at] for at in wanted]
         words = [stored[at] for at, kind in wanted.items() if kind == "text" and not original]
         n_before = int(self._ends[part.start])
+        # Any buffer makes Arrow read page by page, and a small one is not copied through.
         with pq.ParquetFile(
-            self.path, read_dictionary=words, pre_buffer=False, buffer_size=2**18
+            self.path, read_dictionary=words, pre_buffer=False, buffer_size=2**14
         ) as file:
             for batch in file.iter_batches(
                 batch_size=max(_PIECE_CELLS // max(len(names), 1), 256),
