@@ -26,6 +26,8 @@ class MemoryShard:
         yield self._block
 
     def sample(self, size: int, seed: int) -> Block:
+        if size >= len(self._block.rows):
+            return self._block
         if (size, seed) not in self._samples:
             rows = self._block.rows
             chosen = rows[sample_positions(len(rows), size, seed)]
@@ -74,7 +76,8 @@ class MemorySource:
         for shard, tally in tallies.items():
             if tally.mask is not None:
                 rows = self._rows[shard]
-                mask[rows] = np.unpackbits(tally.mask, count=len(rows)).view(bool)
+                flags = np.unpackbits(tally.mask, count=len(rows)).view(bool)
+                mask[rows[np.flatnonzero(flags)]] = True
         return mask
 
 

@@ -2,21 +2,21 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache
 
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import LibController, ThreadpoolController
 
 _lock = threading.Lock()
-_limit = ExitStack()
+_original: list[int] = []
 _n_holders = 0
 
 
 @cache
-def _controller() -> ThreadpoolController:
+def _libraries() -> list[LibController]:
     import scipy.linalg  # noqa: F401  # Loads SciPy's own BLAS, so that it is found too.
 
-    return ThreadpoolController()
+    return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
 @contextmanager
@@ -25,7 +25,10 @@ def single_threaded_blas() -> Iterator[None]:
     global _n_holders
     with _lock:
         if _n_holders == 0:
-            _limit.enter_context(_controller().limit(limits=1, user_api="blas"))
+            # `ThreadpoolController.limit` would take a tenth of a small fit's time.
+            _original[:] = [library.get_num_threads() for library in _libraries()]
+            for library in _libraries():
+                library.set_num_threads(1)
         _n_holders += 1
     try:
         yield
@@ -33,4 +36,5 @@ def single_threaded_blas() -> Iterator[None]:
         with _lock:
             _n_holders -= 1
             if _n_holders == 0:
-                _limit.close()
+                for library, n_threads in zip(_libraries(), _original, strict=True):
+                    library.set_num_threads(n_threads)

@@ -37,6 +37,10 @@ class ThreadEngine:
         budget: float = math.inf,
     ) -> dict[int, Reply]:
         """As `Engine.map`, but shards not started within `budget` seconds get no reply."""
+        if len(shards) == 1 and timeout is None:
+            replies = {key: attempt(task, shard) for key, shard in shards.items()}
+            on_reply()
+            return replies
         n_threads = min(self._n_threads, len(shards))
         run = _Run(task, shards, on_reply, time.monotonic() + budget)
         try:

@@ -20,6 +20,7 @@ from quorumfit.data.schema import Schema
 from quorumfit.data.source import is_dask, map_rows, open_source
 from quorumfit.engines import open_engine
 from quorumfit.engines.blas import single_threaded_blas
+from quorumfit.engines.threads import ThreadEngine
 from quorumfit.estimators.roll import COLUMNS, roll_call, roll_notes
 from quorumfit.rounds.driver import fit_by_quorum
 from quorumfit.rounds.quorum import Quorum
@@ -67,6 +68,7 @@ class QuorumEstimator(BaseEstimator):
             quorum = Quorum(engine, source.labels, self.timeout)
             schema, layout = source.open(quorum)
             quorum.verified |= engine.is_local
+            quorum.in_process = isinstance(engine, ThreadEngine)
             outcome = fit_by_quorum(
                 self._model(schema, layout, len(source.labels), seed),
                 quorum,

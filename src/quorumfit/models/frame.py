@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,7 @@ class Frame:
     centered: bool = True  # False leaves the origin where it is, for fits without an intercept
 
     @classmethod
+    @lru_cache(maxsize=4)
     def identity(cls, n_numbers: int, n_targets: int) -> "Frame":
         tied = np.zeros(n_numbers, dtype=bool)
         return cls(

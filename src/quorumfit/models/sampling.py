@@ -41,7 +41,7 @@ class Sampler:
         frame = Frame.identity(self.layout.n_numbers, self.layout.n_targets)
         block, _, picks, density = self._draw(shard, frame)
         rows = block.rows if picks is None else block.rows[picks]
-        return np.hstack([block.numbers[rows], block.targets[rows]]), density
+        return np.concatenate([block.numbers[rows], block.targets[rows]], axis=1), density
 
     def screen(self, density: float) -> None:
         """Check a density that a shard reports."""
@@ -63,10 +63,9 @@ class Sampler:
             size *= 4
         if n_usable == 0:
             return block, chunk, np.empty(0, np.intp), 0.0
-        density = float(weights.mean())
-        if weights.min() == weights.max() == 1:
-            return block, chunk, None, density
-        return block, chunk, _resample(weights, n_usable, self.size), density
+        if n_usable == len(weights) and (block.weights is None or (weights == 1).all()):
+            return block, chunk, None, 1.0
+        return block, chunk, _resample(weights, n_usable, self.size), float(weights.mean())
 
 
 def _resample(weights: Floats, n_usable: int, limit: int) -> NDArray[np.intp]:

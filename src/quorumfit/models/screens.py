@@ -16,16 +16,18 @@ def require(holds: Any, otherwise: str) -> None:
 
 def require_finite(array: Floats, shape: tuple[int, ...], name: str) -> None:
     """Refuse anything but a finite array of floats with this shape."""
-    require(array.shape == shape and array.dtype == np.float64, f"its {name} has the wrong shape")
-    require(np.isfinite(array).all(), f"its {name} is not finite")
+    if array.shape != shape or array.dtype != np.float64:
+        raise BadReply(f"its {name} has the wrong shape")
+    if np.count_nonzero(np.isfinite(array)) < array.size:
+        raise BadReply(f"its {name} is not finite")
 
 
 def require_gram(gram: Floats, size: int, name: str = "Gram matrix") -> None:
     """Refuse anything but a symmetric, positive semidefinite matrix."""
     require_finite(gram, (size, size), name)
-    require((gram == gram.T).all(), f"its {name} is not symmetric")
+    require(not np.count_nonzero(gram != gram.T), f"its {name} is not symmetric")
     lifted = gram.copy()
-    lifted.flat[:: size + 1] += 1e-8 * gram.diagonal() + 1e-150  # Allows for rounding.
+    lifted.ravel()[:: size + 1] = (1 + 1e-8) * gram.diagonal() + 1e-150  # Allows for rounding.
     _, failed = dpotrf(lifted.T, clean=False, overwrite_a=True)
     require(not failed, f"its {name} is not positive semidefinite")
 

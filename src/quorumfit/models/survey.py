@@ -11,6 +11,7 @@ from quorumfit.models.screens import require, require_finite
 from quorumfit.numerics.quantiles import NORMAL_MAD, middle, sketch, weighted_median
 
 _TINY = float(np.finfo(np.float64).tiny) * 1e8  # Keeps the reciprocal of a scale finite.
+_ROUNDING = 4 * float(np.finfo(np.float64).eps)
 _HUGE = float(np.finfo(np.float64).max) / 2
 
 
@@ -65,7 +66,7 @@ class Survey:
         center = weighted_median(values, weights)
         with np.errstate(over="ignore"):
             scale = weighted_median(np.abs(values - center), weights) / NORMAL_MAD
-        rounding = 4 * np.finfo(np.float64).eps * np.abs(center) + _TINY
+        rounding = _ROUNDING * np.abs(center) + _TINY
         tied = scale <= rounding
         if tied.any():
             # A dummy is as far from the centre when it is 1 as an ordinary row is on any column.
@@ -81,6 +82,10 @@ def _gaps(ordered: Floats) -> Floats:
     """Measure tied columns by their distinct values, so that one repeated code counts once."""
     gaps = np.zeros(ordered.shape[1])
     if len(ordered) == 0:
+        return gaps
+    # A value that fills half of a sorted column spans its middle and one of its quartiles.
+    lower, central, upper = (ordered[len(ordered) * quarter // 4] for quarter in (1, 2, 3))
+    if not np.count_nonzero((central == lower) | (central == upper)):
         return gaps
     center = middle(ordered)
     tied = 2 * (ordered == center).sum(axis=0) >= len(ordered)

@@ -1,8 +1,10 @@
 """Order statistics that treat a column and its negative alike."""
 
+from functools import lru_cache
+
 import numpy as np
 
-from quorumfit.contracts import Floats
+from quorumfit.contracts import Floats, Ints
 
 #: The median absolute deviation of a standard normal.
 NORMAL_MAD = 0.6744897501960817
@@ -13,13 +15,20 @@ def sketch(ordered: Floats, count: int) -> Floats:
     n_rows = len(ordered)
     if n_rows <= count:
         return ordered
+    return ordered[_middles(n_rows, count)]
+
+
+@lru_cache(maxsize=256)
+def _middles(n_rows: int, count: int) -> Ints:
     lower = ((np.arange(count // 2) + 0.5) * n_rows / count).astype(np.intp)
-    return ordered[np.concatenate([lower, n_rows - 1 - lower[::-1]])]
+    return np.concatenate([lower, n_rows - 1 - lower[::-1]])
 
 
 def weighted_median(values: Floats, weights: Floats) -> Floats:
     """Return the median along the first axis; at an exact split, the middle of the gap."""
-    if weights.min() == weights.max():
+    if len(weights) == 1:
+        return values[0].copy()
+    if not np.count_nonzero(weights != weights[0]):
         return middle(np.sort(values, axis=0))
     order = np.argsort(values, axis=0)
     below = np.cumsum(weights[order], axis=0)

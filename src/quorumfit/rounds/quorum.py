@@ -43,6 +43,7 @@ class Quorum:
         self.faults: dict[int, Fault] = {}  # each shard's latest
         self.n_rows: Mapping[int, int] = {}
         self.verified = True  # False when `n_rows` rests on the shards' own word
+        self.in_process = False  # True when no machine or network stands between us and a shard
         self.view: Callable[[Any], Any] | None = None  # makes a `Shard` of what was seated
         self._engine = engine
         self._labels = labels
@@ -82,10 +83,13 @@ class Quorum:
         task = question if self.view is None else _Viewed(question, self.view)
         replies = self._engine.map(task, shards, self._timeout, self._ticker(stage, shards))
         self.bytes_sent += len(shards) * payload_bytes(question)
+        # A lone shard of our own cannot lie, and any fault of its arithmetic reaches the audit.
+        is_screened = not self.in_process or len(self._labels) > 1 or stage == "audit"
         for key, reply in replies.items():
             if reply.status == "ok":
                 try:
-                    question.screen(reply.answer, self.n_rows.get(key))
+                    if is_screened:
+                        question.screen(reply.answer, self.n_rows.get(key))
                     self.bytes_sent += payload_bytes(reply.answer)
                 except Exception as error:
                     cause = error if isinstance(error, BadReply) else "it is malformed"
