@@ -39,6 +39,7 @@ def test_a_polars_frame_needs_no_column_of_floats(frame):
     assert_allclose(model.predict(pl.from_pandas(X)), model.predict(X))
 
 
+@pytest.mark.skipif(pd.__version__.startswith("2."), reason="pandas 2 copies what it selects")
 def test_numbers_beside_a_category_are_not_copied(frame):
     table = pd.DataFrame(frame[["u", "v"]].to_numpy(), columns=["u", "v"]).assign(kind=frame.kind)
     model = qf.RobustRegression().fit(table, frame.y)

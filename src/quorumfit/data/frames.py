@@ -31,6 +31,10 @@ def to_pandas(given: Any) -> Any:
     polars = sys.modules.get("polars")
     if polars and isinstance(given, polars.DataFrame) and given.width:
         return _from_polars(given)
+    return _converted(given)
+
+
+def _converted(given: Any) -> Any:
     converted = given.to_pandas()
     if isinstance(converted, pd.Series):
         return _with_sorted_levels(converted)
@@ -81,7 +85,7 @@ def _from_polars(frame: Any) -> pd.DataFrame:
     )
     if len(floats) == len(names):
         return converted
-    others = to_pandas(frame[:, [not dtype.is_float() for dtype in dtypes]].to_arrow())
+    others = _converted(frame[:, [not dtype.is_float() for dtype in dtypes]])
     return pd.concat([converted, others], axis=1)[names]
 
 
