@@ -58,6 +58,8 @@ def map_rows(
     function: Callable[[Block], NDArray[Any]], schema: Schema, X: Any, y: Any, owner: str
 ) -> Any:
     """Apply a function that gives one result a row. `owner` names the model in errors."""
+    if isinstance(X, Block):  # The plots and the report encode their rows once, targets included.
+        return function(X)
     if is_files(X):
         from quorumfit.data.files import map_files
 

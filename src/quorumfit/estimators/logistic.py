@@ -118,9 +118,12 @@ class RobustLogisticRegression(ClassifierMixin, QuorumEstimator):
 
     def outlier_scores(self, X: Any, y: Any) -> Any:
         """Return the chance that each row's label, or its most doubtful tag, is wrong."""
+        return self._doubts(X, y, suspect=False)
+
+    def _doubts(self, X: Any, y: Any, suspect: bool) -> Any:
         self._require_fit()
         terms = Terms.of(layout_of(self.schema_), self._fit.frame, 0.0)
-        return self._map_rows(partial(self._fit.doubts, terms), X, y)
+        return self._map_rows(partial(self._fit.doubts, terms, suspect=suspect), X, y)
 
     def flag_outliers(self, X: Any, y: Any) -> Any:
         """Flag the rows whose score is above `cutoff_`."""

@@ -12,7 +12,7 @@ from quorumfit.estimators.coefficients import term_names
 from quorumfit.models.linear.shells import agreed_limit
 from quorumfit.plots.digest import Digest, Sample
 from quorumfit.plots.figures import BAD, GOOD, Axis, Chart, Marks, shortened
-from quorumfit.plots.rows import kind_of, on_blocks
+from quorumfit.plots.rows import kind_of
 
 _MAX_BARS, _MAX_TERMS, _ROWS_A_COLUMN = 16, 10, 5
 _FARTHEST = 1e60  # in scales, so that squares stay finite
@@ -26,7 +26,7 @@ class NothingToPlot(ValueError):
 
 def outlier_map(model: Any, rows: Digest) -> Chart:
     """Plot how far out each row lies against how badly it fits."""
-    kind, twin = kind_of(model), on_blocks(model)
+    kind = kind_of(model)
     across: _Measure
     up: _Measure
     if kind == "covariance" or (kind == "pca" and model.n_components_ == model.n_features_in_):
@@ -34,10 +34,10 @@ def outlier_map(model: Any, rows: Digest) -> Chart:
         label = "Robust distance" if kind == "covariance" else "Outlier score"
         up = (label, lambda s: s.scores, [model.cutoff_])
     elif kind == "pca":
-        across = ("Score distance", lambda s: twin.score_distances(s.block), [model.score_cutoff_])
+        across = ("Score distance", lambda s: model.score_distances(s.block), [model.score_cutoff_])
         up = (
             "Orthogonal distance",
-            lambda s: twin.orthogonal_distances(s.block),
+            lambda s: model.orthogonal_distances(s.block),
             [model.orthogonal_cutoff_],
         )
     elif kind == "regression":
@@ -50,19 +50,17 @@ def outlier_map(model: Any, rows: Digest) -> Chart:
 
 def residuals(model: Any, rows: Digest) -> Chart:
     """Plot a regression's residuals against its fitted values."""
-    twin = on_blocks(model)
     label = f"Fitted {shortened(model.schema_.targets[0].name)}"
-    across: _Measure = (label, lambda s: twin.predict(s.block), ())
+    across: _Measure = (label, lambda s: model.predict(s.block), ())
     return _scatter("Residuals against fitted values", rows, across, _residual(model))
 
 
 def scores(model: Any, rows: Digest, components: tuple[int, int] = (1, 2)) -> Chart:
     """Plot the rows on two principal components, counted from 1."""
-    twin = on_blocks(model)
 
     def score(number: int) -> _Measure:
         label = f"PC{number}, {model.explained_variance_ratio_[number - 1]:.0%} of variance"
-        return label, lambda s: np.asarray(twin.transform(s.block))[:, number - 1], ()
+        return label, lambda s: np.asarray(model.transform(s.block))[:, number - 1], ()
 
     if model.n_components_ == 1 and tuple(components) == (1, 2):
         return _scatter("Scores", rows, ("Row", lambda s: s.positions + 1.0, ()), score(1))
@@ -145,11 +143,9 @@ def _shard_gaps(model: Any) -> tuple[str, list[Any], Any, Floats]:
 
 
 def _residual(model: Any) -> _Measure:
-    twin = on_blocks(model)
-
     def signed(sample: Sample) -> Floats:
         with np.errstate(over="ignore"):
-            residual = sample.block.targets[:, 0] - twin.predict(sample.block)
+            residual = sample.block.targets[:, 0] - model.predict(sample.block)
         return np.copysign(sample.scores, residual) if model.scale_ else residual
 
     if not model.scale_:

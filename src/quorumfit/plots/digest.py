@@ -12,7 +12,7 @@ from quorumfit.contracts import Block, Flags, Floats, Ints
 from quorumfit.data.batches import join
 from quorumfit.data.memory import compact
 from quorumfit.data.schema import Schema
-from quorumfit.plots.rows import Run, on_blocks, outlier_scores
+from quorumfit.plots.rows import Run, outlier_scores
 
 #: Inliers and outliers are sampled apart, so that rare outliers are all there.
 _MOST_ROWS, _MOST_CELLS = 10_000, 2_000_000
@@ -86,13 +86,13 @@ class _Lowest:
 
 def digest(model: Any, runs: Iterable[Run]) -> Digest:
     """Score every row, in memory that does not grow with their number."""
-    twin, rng = on_blocks(model), np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     size = int(np.clip(_MOST_CELLS // model.n_features_in_, 200, _MOST_ROWS))
     inliers, outliers, worst = _Lowest(size), _Lowest(size), _Lowest(_N_WORST)
     n_seen = n_inliers = n_outliers = 0
     gaps: Counter[Hashable] = Counter()
     for run in runs:
-        scores = outlier_scores(twin, run)
+        scores = outlier_scores(model, run)
         at = np.arange(len(scores))
         sources = np.broadcast_to(np.array(run.source, dtype=object), len(at))
         keys = rng.random(len(at))

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterator
-from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -48,29 +47,15 @@ def kind_of(model: Any) -> str:
     raise TypeError(f"This needs one of {', '.join(_KINDS)}, not a {type(model).__name__}.")
 
 
-def on_blocks(model: Any) -> Any:
-    """Return a twin of the model whose methods take an encoded `Block` as X, and ignore y."""
-    twin = copy(model)
-    twin._map_rows = lambda function, block, y=None: function(block)
-    return twin
-
-
-def outlier_scores(twin: Any, run: Run) -> Any:
+def outlier_scores(model: Any, run: Run) -> Any:
     """Return one score a row, as the fit judged it; NaN if the row is incomplete."""
     block = run.block
-    scores = twin.outlier_scores(*[block] * (2 if twin.schema_.targets else 1))
+    scores = (
+        model.outlier_scores(block, None) if model.schema_.targets else model.outlier_scores(block)
+    )
     if np.any(run.rejected):
-        scores = np.where(run.rejected, _chances_of_other_labels(twin, block), scores)
+        scores = np.where(run.rejected, model._doubts(block, None, suspect=True), scores)
     return scores if block.weights is None else np.where(np.isfinite(block.weights), scores, np.nan)
-
-
-def _chances_of_other_labels(twin: Any, block: Block) -> Any:
-    """Doubt labels by the features alone, as a classifier does in a shard that it rejected."""
-    chances, labels = twin.predict_proba(block), block.targets
-    if labels.shape[1] > 1:
-        return np.abs(labels - chances).max(axis=1)
-    given = np.take_along_axis(chances, np.nan_to_num(labels).astype(np.intp), axis=1)
-    return np.where(np.isnan(labels), np.nan, 1 - given)[:, 0]
 
 
 def roles(schema: Schema, X: Any, y: Any, weights: Any) -> tuple[Any, Any, Any]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from quorumfit.plots.digest import Digest
 from quorumfit.plots.figures import shortened
-from quorumfit.plots.rows import kind_of, on_blocks
+from quorumfit.plots.rows import kind_of
 from quorumfit.report.plain import NAMES, compare, number
 
 #: A cell is extreme when it lies outside the inliers' range by this many of their deviations.
@@ -83,7 +83,7 @@ def _rule(model: Any, rows: Digest) -> str:
     if kind == "covariance":
         return f"Each lies past a robust distance of {number(model.cutoff_)}, and was set aside."
     block = rows.outliers.block
-    above = np.mean(block.targets[:, 0] > on_blocks(model).predict(block))
+    above = np.mean(block.targets[:, 0] > model.predict(block))
     reach = f"more than {number(model.cutoff_ * model.scale_)} from" if model.scale_ else "off"
     return f"Each lies {reach} the fit, and was set aside; {_percent(above)} lie above it."
 

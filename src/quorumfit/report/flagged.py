@@ -15,7 +15,7 @@ from quorumfit.data.readers.parquet import ParquetTable
 from quorumfit.data.schema import Schema
 from quorumfit.data.source import is_files
 from quorumfit.outputs import Location, check_outputs
-from quorumfit.plots.rows import Run, kind_of, lost_shards, on_blocks, outlier_scores, roles, runs
+from quorumfit.plots.rows import Run, kind_of, lost_shards, outlier_scores, roles, runs
 from quorumfit.report.tables import ORIGIN, as_text, distinct, is_parquet, origin_of, write_table
 
 _OWN = ORIGIN.append(pa.field("outlier_score", pa.float64()))
@@ -56,10 +56,10 @@ def write_flagged(
     # Parquet has types, so the numbers that were fitted go there as numbers.
     numbers = _numbers(model.schema_, y) if is_parquet(path) else {}
     columns = _columns(files, lost_shards(model), list(numbers))
-    schema, twin = pa.schema([*_OWN, *columns.values()]), on_blocks(model)
+    schema = pa.schema([*_OWN, *columns.values()])
 
     def flagged(run: Run) -> pa.Table:
-        scores = outlier_scores(twin, run)
+        scores = outlier_scores(model, run)
         rows = np.flatnonzero(scores > model.cutoff_)
         cells = _cells(run, rows, columns, numbers)
         return pa.table([*origin_of(run, rows), pa.array(scores[rows]), *cells], schema=schema)

@@ -17,7 +17,7 @@ from quorumfit.outputs import Location, check_outputs, replacing
 from quorumfit.plots import charts
 from quorumfit.plots.digest import Digest, Sample, digest
 from quorumfit.plots.figures import Chart, shortened
-from quorumfit.plots.rows import kind_of, on_blocks, roles, runs
+from quorumfit.plots.rows import kind_of, roles, runs
 from quorumfit.report.findings import findings
 from quorumfit.report.markup import MAX_COLUMNS, Html, table, tag
 from quorumfit.report.plain import NAMES, correlations, deviations, fit_plain, plain_estimates
@@ -143,7 +143,7 @@ def _worst(model: Any, worst: Sample) -> pd.DataFrame:
     schema, block = model.schema_, worst.block
     columns = [("score", [format_number(score) for score in worst.scores])]
     if kind_of(model) == "regression":
-        columns.append(("fitted", list(map(format_number, on_blocks(model).predict(block)))))
+        columns.append(("fitted", list(map(format_number, model.predict(block)))))
     described = [*schema.targets, *schema.numbers, *schema.categories]
     values = [*block.targets.T, *block.numbers.T, *block.codes.T]
     columns += [(c.name, _spelt(c, cells)) for c, cells in zip(described, values, strict=True)]

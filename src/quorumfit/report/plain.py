@@ -15,7 +15,7 @@ from quorumfit.data.files import Files
 from quorumfit.data.schema import recode
 from quorumfit.estimators.coefficients import INTERCEPT
 from quorumfit.plots.figures import shortened
-from quorumfit.plots.rows import kind_of, on_blocks
+from quorumfit.plots.rows import kind_of
 
 NAMES = {
     "regression": "Least squares",
@@ -52,8 +52,8 @@ def number(value: float, digits: int = 3) -> str:
 
 
 def _regression(model: Any, plain: Any, inliers: Block) -> tuple[bool, str]:
-    theirs = on_blocks(plain).predict(_recoded(inliers, model, plain))
-    gap = float(np.sqrt(np.nanmean(np.square(theirs - on_blocks(model).predict(inliers)))))
+    theirs = plain.predict(_recoded(inliers, model, plain))
+    gap = float(np.sqrt(np.nanmean(np.square(theirs - model.predict(inliers)))))
     in_scales = f" ({number(gap / model.scale_)} residual scales)" if model.scale_ else ""
     words = f"Its predictions for the inliers differ from these by about {number(gap)}{in_scales}."
     is_near = gap <= max(0.1 * model.scale_, 1e-9 * model._fit.linear.unit)
@@ -62,9 +62,8 @@ def _regression(model: Any, plain: Any, inliers: Block) -> tuple[bool, str]:
 
 def _logistic(model: Any, plain: Any, inliers: Block) -> tuple[bool, str]:
     recoded = _recoded(inliers, model, plain)
-    ours, theirs = on_blocks(model), on_blocks(plain)
-    shift = np.abs(ours.predict_proba(inliers) - theirs.predict_proba(recoded)).max(axis=1).mean()
-    differs = (ours.predict(inliers) != theirs.predict(recoded)).reshape(len(inliers.rows), -1)
+    shift = np.abs(model.predict_proba(inliers) - plain.predict_proba(recoded)).max(axis=1).mean()
+    differs = (model.predict(inliers) != plain.predict(recoded)).reshape(len(inliers.rows), -1)
     return shift < 0.01, (
         f"{_largest_change(model, plain)} For the inliers, its probabilities differ from these by "
         f"{100 * shift:.1f} points on average, and its answer in {differs.any(axis=1).mean():.1%} "

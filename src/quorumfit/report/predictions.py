@@ -14,7 +14,7 @@ from quorumfit.data.readers.names import find_name
 from quorumfit.data.source import is_files
 from quorumfit.estimators.cloud_summary import component_names
 from quorumfit.outputs import Location, check_outputs
-from quorumfit.plots.rows import Run, kind_of, on_blocks
+from quorumfit.plots.rows import Run, kind_of
 from quorumfit.report.tables import ORIGIN, as_text, distinct, origin_of, write_table
 
 _Columns = list[tuple[str, Any]]
@@ -52,7 +52,7 @@ def write_predictions(
     """
     if not is_files(X):
         raise TypeError("write_predictions reads files. For data in memory, use the model itself.")
-    kind, twin, files = kind_of(model), on_blocks(model), as_files(X)
+    kind, files = kind_of(model), as_files(X)
     keep = column_names(keep, "keep")
     if interval is not None and kind != "regression":
         raise ValueError(f"Only a regression has intervals, and this is a {type(model).__name__}.")
@@ -67,8 +67,8 @@ def write_predictions(
             if not len(rows.block.rows):
                 continue
             run = Run(labels[rows.path], rows.first_row, rows.block, rows.original)
-            answers = _ANSWERS[kind](twin, run.block)
-            answers += [] if interval is None else _limits(twin, run.block, interval)
+            answers = _ANSWERS[kind](model, run.block)
+            answers += [] if interval is None else _limits(model, run.block, interval)
             names = distinct([*ORIGIN.names, *(name for name, _ in answers)])
             columns = [*origin_of(run, run.block.rows), *(cells for _, cells in answers)]
             yield pa.table([*columns, *_kept(run, keep)], [*names, *distinct(keep, names)])
@@ -89,18 +89,18 @@ def _floats(values: Any) -> pa.Array:
     return pa.array(np.asarray(values, np.float64), from_pandas=True)  # NaN becomes null.
 
 
-def _regression(twin: Any, block: Block) -> _Columns:
-    return [("prediction", _floats(twin.predict(block)))]
+def _regression(model: Any, block: Block) -> _Columns:
+    return [("prediction", _floats(model.predict(block)))]
 
 
-def _limits(twin: Any, block: Block, level: float) -> _Columns:
-    lower, upper = twin.predict_interval(block, level).T
+def _limits(model: Any, block: Block, level: float) -> _Columns:
+    lower, upper = model.predict_interval(block, level).T
     return [("lower", _floats(lower)), ("upper", _floats(upper))]
 
 
-def _logistic(twin: Any, block: Block) -> _Columns:
-    targets, chances = twin.schema_.targets, twin.predict_proba(block).T
-    answers = twin.predict(block).reshape(len(block.rows), -1).T
+def _logistic(model: Any, block: Block) -> _Columns:
+    targets, chances = model.schema_.targets, model.predict_proba(block).T
+    answers = model.predict(block).reshape(len(block.rows), -1).T
     classes = [_classes(t.levels, answer) for t, answer in zip(targets, answers, strict=True)]
     if len(targets) == 1:
         names, outcomes = ["prediction"], targets[0].levels
@@ -121,21 +121,21 @@ def _classes(levels: Sequence[Any], answers: Any) -> pa.Array:
     return spelt.take(pa.array(codes, mask=codes < 0))
 
 
-def _pca(twin: Any, block: Block) -> _Columns:
-    scores = np.asarray(twin.transform(block)).T
+def _pca(model: Any, block: Block) -> _Columns:
+    scores = np.asarray(model.transform(block)).T
     complete = np.isfinite(block.numbers).all(axis=1)
     names = component_names(len(scores))
     return [
         *((n, _floats(np.where(complete, s, np.nan))) for n, s in zip(names, scores, strict=True)),
-        ("score_distance", _floats(twin.score_distances(block))),
-        ("orthogonal_distance", _floats(twin.orthogonal_distances(block))),
-        ("outlier", pa.array(twin.flag_outliers(block), mask=~complete)),
+        ("score_distance", _floats(model.score_distances(block))),
+        ("orthogonal_distance", _floats(model.orthogonal_distances(block))),
+        ("outlier", pa.array(model.flag_outliers(block), mask=~complete)),
     ]
 
 
-def _covariance(twin: Any, block: Block) -> _Columns:
-    distances = twin.outlier_scores(block)
-    flags = pa.array(distances > twin.cutoff_, mask=np.isnan(distances))
+def _covariance(model: Any, block: Block) -> _Columns:
+    distances = model.outlier_scores(block)
+    flags = pa.array(distances > model.cutoff_, mask=np.isnan(distances))
     return [("distance", _floats(distances)), ("outlier", flags)]
 
 

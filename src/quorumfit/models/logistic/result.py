@@ -25,8 +25,11 @@ class LogisticFit:
     frame: Frame
     estimate: Estimate
 
-    def doubts(self, terms: Terms, block: Block) -> Floats:
-        """Return, for each row, the highest chance that one of its labels is wrong."""
+    def doubts(self, terms: Terms, block: Block, suspect: bool = False) -> Floats:
+        """Return, for each row, the highest chance that one of its labels is wrong.
+
+        `suspect` judges the rows as those of a rejected shard.
+        """
         heads = [Head(h, len(shares), terms) for h, shares in enumerate(self.estimate.shares)]
         pieces = [np.empty(0)]
         for chunk in self.frame.split(block):
@@ -38,7 +41,8 @@ class LogisticFit:
                     head.probabilities(head.predictors(chunk, parameters)),
                 )
                 truth = chances[labels, np.arange(len(labels))]
-                doubts = np.maximum(doubts, self.estimate.doubts(head, labels, truth, shells)[0])
+                usual, if_suspect = self.estimate.doubts(head, labels, truth, shells)
+                doubts = np.maximum(doubts, if_suspect if suspect else usual)
             pieces.append(np.where(np.isnan(chunk.leverage), np.nan, doubts))
         return np.concatenate(pieces)
 
