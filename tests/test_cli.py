@@ -249,6 +249,27 @@ def test_progress_shows_on_a_terminal_only(csv, capsys):
     assert b"round" in shown
 
 
+def test_the_process_ends_with_its_status_and_all_its_output(csv):
+    def launch(*words):
+        command = [sys.executable, "-m", "quorumfit", *map(str, words)]
+        buffered = os.environ | {"PYTHONUNBUFFERED": ""}
+        return subprocess.run(command, capture_output=True, text=True, env=buffered, check=False)
+
+    assert (launch("--version").stdout, launch("--bogus").returncode) == (f"{qf.__version__}\n", 2)
+    failed = launch("pca", csv.with_name("*.tsv"))
+    assert (failed.returncode, failed.stderr[:22]) == (1, "error: No file matches")
+
+
+def test_the_seed_deals_the_rows_as_it_does_in_python(run, tmp_path):
+    X, y = line(20_000)
+    pd.DataFrame({"u": X[:, 0], "v": X[:, 1], "y": y}).to_parquet(path := tmp_path / "t.parquet")
+    model = qf.RobustRegression(random_state=-5).fit(path, "y")
+    record = json.loads(run("regress", path, "--target", "y", "--json", "--seed", "-5"))
+    assert len(model.shards_) > 1
+    assert [shard["outliers"] for shard in record["shards"]] == list(model.shards_.outliers)
+    assert record["intercept"] == model.intercept_
+
+
 def test_help_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "quorumfit", "regress", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

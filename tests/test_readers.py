@@ -1,4 +1,5 @@
 import gzip
+import os
 import pickle
 from datetime import datetime, timedelta
 
@@ -193,6 +194,12 @@ def test_a_stray_word_is_named_with_its_line(save, line):
 def test_a_damaged_file_is_refused_with_the_cause(save, content, name, message):
     with pytest.raises(ReadError, match=message):
         read(save(content, name))
+
+
+def test_a_pipe_is_refused_without_waiting_for_it(tmp_path):
+    os.mkfifo(tmp_path / "t.csv")
+    with pytest.raises(ReadError, match="is a pipe"):
+        read(tmp_path / "t.csv")
 
 
 def test_headers_that_look_like_data(save):

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 
 
 def main() -> None:
@@ -9,7 +10,10 @@ def main() -> None:
     from quorumfit.cli.app import app
 
     try:
-        app(prog_name="quorumfit")
+        try:
+            app(prog_name="quorumfit")
+        finally:
+            _flush()
     except MemoryError:
         sys.exit("error: out of memory. Use fewer columns, or split the file into several.")
     except Exception as error:
@@ -19,6 +23,13 @@ def main() -> None:
         from quorumfit.cli.wording import in_options
 
         sys.exit(f"error: {printable(in_options(_describe(error)))}")
+
+
+def _flush() -> None:
+    """A full disk is an error. A reader that has seen enough, as `head` does, is none."""
+    with suppress(BrokenPipeError):
+        if sys.stdout:
+            sys.stdout.flush()
 
 
 def _describe(error: Exception) -> str:

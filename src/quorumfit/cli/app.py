@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option, Typer
 
 import quorumfit as qf
-from quorumfit.cli.fitting import fit_files
+from quorumfit.cli.fitting import Job, fit_files
 from quorumfit.cli.options import Fitting, Reading, names, with_groups
 
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -41,7 +41,8 @@ def regress(
     clustered: Clustered = False,
 ) -> None:
     """Fit a robust linear regression."""
-    fit_files(qf.RobustRegression(intercept, alpha), reading, fitting, target, clustered=clustered)
+    job = Job(lambda: qf.RobustRegression(intercept, alpha), "number", target)
+    fit_files(job, reading, fitting, clustered=clustered)
 
 
 @app.command()
@@ -60,12 +61,13 @@ def classify(
     clustered: Clustered = False,
 ) -> None:
     """Fit a robust logistic regression, and find the wrong labels."""
-    model = qf.RobustLogisticRegression(
-        "auto" if alpha is None else alpha,
-        fit_intercept=intercept,
-        class_weight="balanced" if balanced else None,
+    penalty, weights = "auto" if alpha is None else alpha, "balanced" if balanced else None
+    job = Job(
+        lambda: qf.RobustLogisticRegression(penalty, fit_intercept=intercept, class_weight=weights),
+        "labels",
+        names(target),
     )
-    fit_files(model, reading, fitting, names(target), clustered=clustered)
+    fit_files(job, reading, fitting, clustered=clustered)
 
 
 @app.command()
@@ -77,14 +79,14 @@ def pca(
     scale: Annotated[bool, Option("--scale", help="Scale each column robustly first.")] = False,
 ) -> None:
     """Find robust principal components."""
-    fit_files(qf.RobustPCA(components, scale=scale), reading, fitting)
+    fit_files(Job(lambda: qf.RobustPCA(components, scale=scale)), reading, fitting)
 
 
 @app.command()
 @with_groups
 def covariance(reading: Reading, fitting: Fitting) -> None:
     """Estimate a robust centre and covariance matrix."""
-    fit_files(qf.RobustCovariance(), reading, fitting)
+    fit_files(Job(lambda: qf.RobustCovariance()), reading, fitting)
 
 
 @app.command()

@@ -1,28 +1,43 @@
 """What every fitting command does: fit the files, show the result, and write the outputs."""
 
 import sys
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import quorumfit as qf
 from quorumfit.cli.options import Fitting, Reading, names
 from quorumfit.cli.wording import in_options
 from quorumfit.outputs import check_outputs
 
+if TYPE_CHECKING:
+    from quorumfit.data.encoding import TargetKind
 
-def fit_files(
-    model: Any, reading: Reading, fitting: Fitting, target: Any = None, **shown: Any
-) -> None:
+
+class Job(NamedTuple):
+    """What to fit. The model is made late, because importing it takes as long as most reading."""
+
+    make_model: Callable[[], Any]
+    target_kind: "TargetKind" = "none"
+    target: str | list[str] | None = None
+
+
+def fit_files(job: Job, reading: Reading, fitting: Fitting, **shown: Any) -> None:
     """Fit the model and print it. `shown` goes to its `summary`."""
-    from quorumfit.cli.records import as_json
-    from quorumfit.cli.terminal import print_fit, showing_progress
-    from quorumfit.engines.connect import connect
-
     files = reading.open(
         features=names(fitting.features) or None,
         categorical=names(fitting.categorical),
         shard_by=fitting.shard_by,
     )
     _check_outputs(fitting, files)
+    source = _start_reading(job, fitting, files)
+    with _short_turns():
+        model = job.make_model()
+
+    from quorumfit.cli.records import as_json
+    from quorumfit.cli.terminal import print_fit, showing_progress
+    from quorumfit.engines.connect import connect
+
     with connect(fitting.scheduler, fitting.workers) as engine:
         model.set_params(
             max_outliers=fitting.max_outliers,
@@ -31,7 +46,7 @@ def fit_files(
             random_state=fitting.seed,
         )
         with showing_progress():
-            model.fit(files, target, sample_weight=fitting.weight)
+            model.fit(source)
         model.notes_ = [in_options(note) for note in model.notes_]
         summary = model.summary(**shown)
         # Neither a closed pipe nor a full disk should cost the other half of the result.
@@ -42,6 +57,27 @@ def fit_files(
                 print(as_json(model, summary))
             else:
                 print_fit(model, summary)
+
+
+def _start_reading(job: Job, fitting: Fitting, files: Any) -> Any:
+    from quorumfit.data.background import in_background
+    from quorumfit.data.encoding import Request
+    from quorumfit.data.file_source import open_files
+
+    seed = fitting.seed % 2**32  # As the estimators take it.
+    request = Request(job.target, fitting.weight, None, job.target_kind, "auto", seed)
+    return in_background(open_files, files, request)
+
+
+@contextmanager
+def _short_turns() -> Iterator[None]:
+    """The reading thread needs Python often and briefly, and would wait 5 ms for it each time."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(1e-4)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual)
 
 
 def _check_outputs(fitting: Fitting, files: Any) -> None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
@@ -42,7 +43,9 @@ def is_files(X: Any) -> bool:
 
 
 def open_source(X: Any, request: Request) -> Source:
-    """Return the source that suits X."""
+    """Return the source that suits X, or wait for one that the command line has begun to open."""
+    if isinstance(X, Future):
+        return X.result()
     if is_files(X):
         from quorumfit.data.file_source import open_files
 

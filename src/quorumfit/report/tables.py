@@ -97,14 +97,19 @@ def _write_text(
     stream: BinaryIO, schema: pa.Schema, pieces: Iterable[pa.Table], separator: str
 ) -> int:
     # Arrow's own writer quotes all text, and some programs take a quoted number for text.
-    n_rows, header = 0, separator.join(_cells(pa.array(schema.names)).to_pylist()) + "\n"
+    n_rows, header = 0, _lines([pa.array([name]) for name in schema.names], separator)
     for piece in pieces:
         for batch in piece.to_batches(_TEXT_ROWS):
-            lines = pc.binary_join_element_wise(*map(_cells, batch.columns), separator)
-            stream.write((header + "\n".join([*lines.to_pylist(), ""])).encode())
-            n_rows, header = n_rows + len(batch), ""
-    stream.write(header.encode())
+            stream.write(header + _lines(batch.columns, separator))
+            n_rows, header = n_rows + len(batch), b""
+    stream.write(header)
     return n_rows
+
+
+def _lines(columns: Sequence[pa.Array], separator: str) -> bytes:
+    lines = pc.binary_join_element_wise(*map(_cells, columns), separator)
+    text = pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "\n")
+    return text[0].as_buffer().to_pybytes() + b"\n" * bool(len(lines))
 
 
 def _cells(column: pa.Array) -> pa.Array:
@@ -112,7 +117,11 @@ def _cells(column: pa.Array) -> pa.Array:
     text = as_text(column).fill_null("")
     if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
         return text
+    encoded = text.dictionary_encode()  # A file's name, or a class, is examined once.
+    text = encoded.dictionary
     runs = pc.and_not(*(pc.match_substring_regex(text, one) for one in (_FORMULA, _NUMBER)))
     text = pc.if_else(runs, pc.binary_join_element_wise("'", text, ""), text)
     quoted = pc.binary_join_element_wise('"', pc.replace_substring(text, '"', '""'), '"', "")
-    return pc.if_else(pc.match_substring_regex(text, r'[,;"\t\r\n]'), quoted, text)
+    return pc.if_else(pc.match_substring_regex(text, r'[,;"\t\r\n]'), quoted, text).take(
+        encoded.indices
+    )

@@ -91,6 +91,8 @@ class Table(ABC):
         self.path = path
         self.options = options
         with self._reading():
+            if path.is_fifo():
+                raise ReadError(f"{path} is a pipe, which can be read only once. Save it first.")
             self.names = self._read_header()
         if len(self.names) > MAX_FILE_COLUMNS:
             raise ReadError(
