@@ -130,9 +130,33 @@ def test_no_outliers_allowed_gives_the_plain_estimate():
     assert not model.outlier_mask_.any()
 
 
+@pytest.mark.parametrize("n_shards", [1, 8])
+def test_a_long_tail_is_fitted_and_a_bunch_beyond_it_flagged(n_shards):
+    X = np.random.default_rng(0).standard_exponential((20_000, 3))
+    X[:2_000] = 0.5 * X[:2_000] + [7, -5, 1]
+    model = fit(X, n_shards=n_shards)
+    assert model.outlier_mask_[:2_000].all()
+    assert model.outlier_mask_[2_000:].mean() < 0.035
+    assert_allclose(model.covariance_, np.eye(3), atol=0.25)
+
+
+def test_a_few_wide_outliers_do_not_cost_a_skewed_column_its_tail():
+    X = normal(100_000, 2)
+    X[:, 1] = (np.random.default_rng(1).standard_gamma(9, len(X)) - 9) / 3
+    X[:5_000] *= 5
+    assert_allclose(fit(X).covariance_, np.eye(2), atol=0.04)
+
+
+@pytest.mark.parametrize("share", [0.02, 0.05, 0.2])
+def test_a_bunch_at_the_cutoff_does_not_drag_it_outwards(share):
+    X, count = normal(20_000, 2), int(share * 20_000)
+    X[:count] = 0.5 * X[:count] + [4.5, 0]
+    assert_allclose(fit(X).covariance_, np.eye(2), atol=0.04)
+
+
 def test_max_outliers_bounds_the_share_flagged():
     X = np.exp(normal(10_000))
-    assert fit(X).outlier_mask_.mean() > 0.1
+    assert fit(X).outlier_mask_.mean() > 0.05
     assert 0.005 < fit(X, max_outliers=0.03).outlier_mask_.mean() <= 0.03
 
 

@@ -54,6 +54,34 @@ def test_clean_rows_are_seldom_flagged_whatever_the_spectrum(decay):
     assert_allclose(model.explained_variance_, plain.explained_variance_, rtol=0.005)
 
 
+@pytest.mark.parametrize("n_shards", [1, 10])
+@pytest.mark.parametrize("share", [0.05, 0.3])
+def test_a_bunch_that_is_within_both_cutoffs_does_not_bend_the_components(share, n_shards):
+    deviations = np.array([8, 6, 4, 2, 2, 2, *[0.5] * 10])
+    X, count = np.random.default_rng(0).standard_normal((20_000, 16)), int(share * 20_000)
+    X[:count] *= 0.3
+    X[:count, [2, 15]] += [2, 11]
+    model = qf.RobustPCA(3, n_shards=n_shards).fit(X * deviations)
+    assert_allclose(model.components_, np.eye(3, 16), atol=0.04)
+    assert model.outlier_mask_[:count].all()
+    assert model.outlier_mask_[count:].mean() < 0.002
+
+
+@pytest.mark.parametrize("n_columns", [2, 3])
+def test_few_skewed_columns_with_wide_outliers_settle_soon_on_their_axes(n_columns):
+    rng = np.random.default_rng(0)
+    Z = rng.standard_normal((100_000, n_columns))
+    Z[:, 1] = (rng.standard_gamma(9, len(Z)) - 9) / 3
+    Z[:5_000] *= 5
+    turn, deviations = (
+        np.linalg.qr(rng.standard_normal((2, n_columns, n_columns)))[0],
+        [1.2, 1.15, 1],
+    )
+    model = qf.RobustPCA(n_columns - 1).fit(Z @ turn[0] * deviations[-n_columns:] @ turn[1])
+    assert np.abs(model.components_ @ turn[1, -1]).max() < 0.06
+    assert model.n_rounds_ <= 10
+
+
 def test_sorted_rows_fit_as_well_as_shuffled_ones():
     case = datasets.pca(20_000, 20, 3, 40, 0)
     model = qf.RobustPCA(3).fit(case.X[np.argsort(case.X[:, 0])], shards=case.shard)

@@ -30,6 +30,9 @@ class Covariance:
     def estimate(self, model):
         return model.covariance_
 
+    def center(self, model):
+        return model.location_
+
     def plain(self, X):
         return np.cov(X.T)
 
@@ -43,6 +46,9 @@ class Components:
 
     def estimate(self, model):
         return model.components_.T @ model.components_
+
+    def center(self, model):
+        return model.mean_
 
     def plain(self, X):
         axes = np.linalg.eigh(np.cov(X.T))[1][:, -3:]
@@ -90,6 +96,16 @@ def test_shards_that_all_pull_one_way_are_named_with_the_column(job, shift, fact
     assert rejected.index.tolist() == np.unique(case.shard[lying]).tolist()
     assert rejected.reason.str.contains(complaint).all()
     assert error(job, model, case) < 2 * fault_free
+
+
+@pytest.mark.parametrize("shift", [0.15, 0.2, 0.3])
+def test_shards_that_shift_too_little_to_be_caught_alone_are_caught_as_a_bloc(job, shift):
+    case = job.case(fraction=0)
+    lying = case.shard % 5 < 2
+    case.X[lying, 4] += shift * case.X[:, 4].std()
+    model = fitted(job, case)
+    assert (model.shards_.status == "rejected").tolist() == (np.arange(K) % 5 < 2).tolist()
+    assert_allclose(job.center(model), case.X[~lying].mean(axis=0), atol=0.005)
 
 
 @pytest.mark.parametrize("factor", [0, 0.1, 0.7])

@@ -90,17 +90,17 @@ class RobustCovariance(CloudEstimator):
 
     def _adopt(self, fit: CloudFit) -> None:
         self._fit = fit
-        varying, scale = fit.cloud.spreads > 0, fit.frame.scale
-        root, whitener = fit.cloud.root * varying, fit.whitener() * varying[:, None]
+        cloud, scale, whitener = fit.cloud, fit.frame.scale, fit.whitener()
+        varying = cloud.spreads[:, None] > 0
         self.location_ = fit.location
-        self.covariance_ = _rescaled(root.T @ root, scale)
-        self.precision_ = _rescaled(whitener @ whitener.T, 1 / scale)
+        self.covariance_ = _square(cloud.root.T * varying, scale)
+        self.precision_ = _square(whitener * varying, 1 / scale)
         self.rank_ = whitener.shape[1]
         self.cutoff_ = fit.score_cutoff
 
 
-def _rescaled(matrix: Floats, factors: Floats) -> Floats:
-    """Multiply rows and columns. What floats cannot hold becomes infinite, and never NaN."""
+def _square(root: Floats, factors: Floats) -> Floats:
+    """Return root rootᵀ in other units. What floats cannot hold becomes infinite, and never NaN."""
     with np.errstate(over="ignore"):
-        upper = np.triu(matrix * factors * factors[:, None])
-    return upper + np.triu(upper, 1).T
+        matrix = root @ root.T * factors * factors[:, None]
+    return np.minimum(matrix, matrix.T)  # Rounding differs on the two sides of the diagonal.

@@ -13,11 +13,11 @@ _POWER_STEPS = 3
 def axes_of_matrix(scatter: Floats, count: int) -> tuple[Floats, Floats]:
     """Return the `count` largest eigenvalues, none below zero, and their vectors as columns."""
     # With the large columns first, the small eigenvalues of a badly scaled matrix keep digits.
-    order = np.argsort(-scatter.diagonal(), kind="stable")
+    order = (-scatter.diagonal()).argsort(kind="stable")
     values, vectors = np.linalg.eigh(scatter.take(order, axis=0).take(order, axis=1))
     axes = np.empty((len(order), count))
-    axes[order] = vectors[:, ::-1][:, :count]
-    return np.maximum(values[::-1][:count], 0), axes
+    axes[order] = vectors[:, : -count - 1 : -1]
+    return np.maximum(values[: -count - 1 : -1], 0), axes
 
 
 def axes_of_rows(rows: Floats, count: int, seed: int) -> tuple[Floats, Floats]:

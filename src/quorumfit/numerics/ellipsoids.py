@@ -11,8 +11,8 @@ from quorumfit.numerics.standardize import FAST_MATH
 
 _CORE_STEPS = 2
 _MAX_STEPS = 8
-#: The standard normal quantile at which rows are readmitted: 0.99.
-_READMIT = 2.326
+#: The share of Gaussian rows that are not readmitted, and its standard normal quantile.
+READMITTED_TAIL, _READMIT = 0.01, 2.326
 #: Keeps rounding from separating rows that tie at a threshold.
 TIES = 1 + 1e-7
 

@@ -12,8 +12,11 @@ from quorumfit.models.cloud.metric import Metric, ranking
 from quorumfit.models.cloud.shapes import evenly
 from quorumfit.models.cloud.sums import Sums
 from quorumfit.models.consensus import Jury
+from quorumfit.models.linear.bloc import find_bloc, widest_direction
 from quorumfit.numerics.quantiles import weighted_median
 
+#: Of two shards that differ, neither is the one that dissents.
+FEWEST_WITNESSES = 3
 #: The moments of fewer rows than this are far from normal, so they are heard less sharply.
 _FEW_ROWS = 30
 _MOST_WITNESSES = 64
@@ -89,7 +92,7 @@ class Testimony:
         """Return the shards whose means agree, and those whose means and covariances both do."""
         metric, k = self.metric, len(self.counts)
         everyone = np.ones(k, dtype=bool)
-        if k < 3:
+        if k < FEWEST_WITNESSES:
             return everyone, everyone
         means, shapes, sizes = self.features()
         say = self.weights * self.kept
@@ -113,9 +116,23 @@ class Testimony:
                 return everyone, everyone
         return by_mean, stay
 
-    def objections(self) -> dict[int, Objection]:
+    def bloc(self) -> Flags:
+        """Return the lesser camp, if the means part in two, though none is far enough off alone."""
+        means, _, sizes = self.features()
+        say = self.weights * self.kept
+        variances = max(float(weighted_median(sizes, say)), 1.0) / self.counts
+        means -= np.average(means, axis=0, weights=self.counts)
+        direction = widest_direction(means / np.sqrt(variances)[:, None])
+        if direction is None:
+            return np.zeros(len(means), dtype=bool)
+        return find_bloc(means @ direction, variances, say)
+
+    def objections(self, seeks_bloc: bool) -> dict[int, Objection]:
         """Return the dissenters, each with the column on which it disagrees most."""
         by_mean, stay = self.verdicts()
+        if seeks_bloc:
+            bloc = np.flatnonzero(stay)[self.only(stay).bloc()]
+            by_mean[bloc] = stay[bloc] = False
         shares = self.weights * self.kept * stay
         shares /= shares.sum()
         mean, product = shares @ self.means, np.tensordot(shares, self.products, 1)

@@ -1,7 +1,7 @@
 """A finished PCA or covariance fit, and what it says about rows."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -37,14 +37,12 @@ class CloudFit:
     ) -> "CloudFit":
         """Make each axis's largest loading positive. `centers` are the shards' own, by position."""
         cloud = cloud.settled(space.n_components, space.seed)
-        largest = np.round(np.abs(cloud.axes), 9).argmax(axis=0)
-        signs = np.sign(cloud.axes[largest, np.arange(len(largest))])
-        offsets = np.reshape(list(centers.values()), (len(centers), space.n_columns))
-        own = _in_user_units(offsets, space.frame)
-        cloud, positions = (
-            replace(cloud, axes=cloud.axes * signs),
-            np.array(list(centers), np.int64),
-        )
+        axes = cloud.axes
+        largest = np.rint(np.abs(axes) * 1e9).argmax(axis=0)
+        axes = axes * np.sign(axes[largest, np.arange(len(largest))])
+        offsets = np.array(list(centers.values())).reshape(-1, space.n_columns)
+        positions, own = np.array(list(centers), np.int64), _in_user_units(offsets, space.frame)
+        cloud = Cloud(cloud.center, axes, cloud.variances, cloud.spreads)
         return cls(space, cloud, calibration, gate, weight, positions, own)
 
     @property
@@ -55,7 +53,7 @@ class CloudFit:
     def components(self) -> Cloud:
         """The cloud without its spare axes."""
         cloud, count = self.cloud, self.space.n_components
-        return replace(cloud, axes=cloud.axes[:, :count], variances=cloud.variances[:count])
+        return Cloud(cloud.center, cloud.axes[:, :count], cloud.variances[:count], cloud.spreads)
 
     @property
     def location(self) -> Floats:
@@ -63,11 +61,11 @@ class CloudFit:
 
     @property
     def score_cutoff(self) -> float:
-        return float(np.sqrt(self.gate.limits[FLAG, SCORE]))
+        return self.gate.limits.item(FLAG, SCORE) ** 0.5
 
     @property
     def orthogonal_cutoff(self) -> float:
-        return float(np.sqrt(self.gate.limits[FLAG, ORTHOGONAL]))
+        return self.gate.limits.item(FLAG, ORTHOGONAL) ** 0.5
 
     def scores(self, block: Block) -> Floats:
         """Return each row's largest distance as a multiple of its cutoff."""

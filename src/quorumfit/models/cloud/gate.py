@@ -3,15 +3,15 @@
 from dataclasses import dataclass, field
 
 import numpy as np
-from scipy.special import chdtr, chdtri, fdtri, ndtri
+from scipy.special.cython_special import chdtr, fdtri, ndtri
 
 from quorumfit.contracts import Floats
-from quorumfit.models.cloud.metric import ORTHOGONAL, SCORE, SUSPECT, Metric, Ruler
+from quorumfit.models.cloud.metric import ORTHOGONAL, SCORE, Metric, Ruler
 from quorumfit.models.frame import Chunk
 from quorumfit.numerics.standardize import LARGEST
 
-#: The rows of `Gate.limits`. Rows between the last two show how crowded the border is.
-KEEP, FLAG, RIM = range(3)
+#: The rows of `Gate.limits`, and one more. Rows just past `FLAG` show how crowded the border is.
+KEEP, FLAG, RIM, FAR = range(4)
 #: The shares of Gaussian rows that a cutoff may leave out.
 LEAST_TAIL, MOST_TAIL = 5e-4, 0.025
 #: Stands for no cutoff.
@@ -50,69 +50,56 @@ class Calibration:
         """Small data cannot tell rare from wrong, so it may have half a false flag."""
         return min(max(0.5 / self.n_rows, LEAST_TAIL), MOST_TAIL)
 
-    def gate(self, metric: Metric, max_outliers: float, suspects: Floats | None = None) -> Gate:
-        """Set the cutoffs. `suspects` come from `watched`."""
-        tails = np.minimum([max(self.tail, self.flag_tail), self.flag_tail], max_outliers)
-        limits = np.full((3, 3), _OPEN)
-        if max_outliers == 0:
-            return Gate(metric.ruler(), limits)
-        tails = np.maximum(tails, 1e-12) / (2 if metric.n_left else 1)
-        limits[:RIM, SCORE] = self._score_limits(metric, tails)
-        limits[RIM, SCORE] = 2 * limits[FLAG, SCORE] - metric.dof
-        if metric.n_left:
-            limits[:RIM, ORTHOGONAL] = self._orthogonal_limits(metric, tails, limits[:RIM, SCORE])
-            limits[RIM, ORTHOGONAL] = 2 * limits[FLAG, ORTHOGONAL] - metric.residual
-        if suspects is not None:
-            limits[:, SUSPECT] = chdtri(suspects.shape[1], LEAST_TAIL / 10)
-            shortest = limits[KEEP, SUSPECT] / (suspects[:, 0] @ suspects[:, 0])
-            if shortest >= limits[FLAG, ORTHOGONAL]:  # The orthogonal distance sees such rows.
-                suspects = None
-        return Gate(metric.ruler(suspects), np.minimum(limits * self.slack, _OPEN))
+    @property
+    def keep_tail(self) -> float:
+        return max(self.tail, self.flag_tail)
 
-    def _score_limits(self, metric: Metric, tails: Floats) -> Floats:
+    def gate(self, metric: Metric, max_outliers: float) -> Gate:
+        """Set the cutoffs."""
+        if max_outliers == 0:
+            return Gate(metric.ruler(), np.full((3, 3), _OPEN))
+        flag = keep = self._limits(metric, min(self.flag_tail, max_outliers))
+        if self.tail > self.flag_tail:
+            keep = self._limits(metric, min(self.tail, max_outliers))
+        rim = 2 * flag[SCORE] - metric.dof, 2 * flag[ORTHOGONAL] - metric.residual, _OPEN
+        limits = np.array([keep, flag, rim]) * self.slack
+        return Gate(metric.ruler(), np.minimum(limits, _OPEN))
+
+    def _limits(self, metric: Metric, tail: float) -> tuple[float, float, float]:
+        tail = max(tail, 1e-12) / (2 if metric.n_left else 1)
+        score = self._score_limit(metric, tail)
+        return score, self._orthogonal_limit(metric, tail, score) if metric.n_left else _OPEN, _OPEN
+
+    def _score_limit(self, metric: Metric, tail: float) -> float:
         """Use Hotelling's distribution for a row that had no part in the estimate."""
         n_rows, dof = max(self.n_rows, 2), max(metric.dof, 1)
-        spare = min(max(n_rows - dof, 2), 1e9)
-        gaussian = dof * max((n_rows - 1 / n_rows) / max(n_rows - dof, 2), 1)
-        gaussian = gaussian * fdtri(dof, spare, 1 - tails)
-        return np.maximum(gaussian, metric.dof * _observed(self.dispersions[SCORE], tails))
+        spare = max(n_rows - dof, 2)
+        gaussian = dof * max((n_rows - 1 / n_rows) / spare, 1) * _f_quantile(dof, spare, tail)
+        return max(gaussian, metric.dof * _observed(self.dispersions.item(SCORE), tail))
 
-    def _orthogonal_limits(self, metric: Metric, tails: Floats, score_limits: Floats) -> Floats:
+    def _orthogonal_limit(self, metric: Metric, tail: float, score_limit: float) -> float:
         """Match three moments of a weighted sum of chi-squares, as Pearson (1959) does."""
         n_rows = max(self.n_rows, 2)
         spare = max(n_rows - metric.dof - 1, 1)
-        ratios = fdtri(metric.skew_dof, min(spare * metric.residual_dof + 1, 1e9), 1 - tails)
-        gaussian = 1 + (ratios - 1) * np.sqrt(metric.skew_dof / metric.residual_dof)
+        ratio = _f_quantile(metric.skew_dof, spare * metric.residual_dof + 1, tail)
+        gaussian = 1 + (ratio - 1) * (metric.skew_dof / metric.residual_dof) ** 0.5
         # The components bend towards the rows that made them, and so away from any other row.
-        unseen = (n_rows - 1) / spare * (1 + (1 + score_limits / 2) / n_rows)
-        widest = np.maximum(gaussian, _observed(self.dispersions[ORTHOGONAL], tails))
+        unseen = (n_rows - 1) / spare * (1 + (1 + score_limit / 2) / n_rows)
+        widest = max(gaussian, _observed(self.dispersions.item(ORTHOGONAL), tail))
         return metric.residual * unseen * widest + metric.leeway
 
 
-def _observed(dispersion: float, tails: Floats) -> Floats:
-    """Return quantiles, over the mean, of a variable whose cube root is normal."""
-    return (1 - ndtri(tails) * dispersion) ** 3 / (1 + 3 * dispersion**2)
+def _f_quantile(dof: float, spare: float, tail: float) -> float:
+    return fdtri(float(dof), float(min(spare, 1e9)), 1 - tail)
+
+
+def _observed(dispersion: float, tail: float) -> float:
+    """Return a quantile, over the mean, of a variable whose cube root is normal."""
+    return (1 - ndtri(tail) * dispersion) ** 3 / (1 + 3 * dispersion**2)
 
 
 def consistency(dof: float, limit: float) -> float:
     """Return the factor that undoes the cutting of a Gaussian at this squared distance."""
-    dof = max(dof, 1)
-    limit = max(limit, dof)
-    return float(chdtr(dof, limit) / chdtr(dof + 2, limit))
-
-
-def watched(metric: Metric, suspects: Floats, n_rows: float) -> Floats | None:
-    """Return the parts of suspect directions that lie off the components, over their widest spread.
-
-    Among thousands of columns a tight cluster can be nearer to the components than a clean row
-    is, and yet far enough along one direction to displace one of them. No clean direction off the
-    components varies more than the last component does, or than chance made it seem to in the
-    `n_rows` rows in which it was found.
-    """
-    off = suspects - metric.axes @ (metric.axes.T @ suspects)
-    directions, lengths, _ = np.linalg.svd(off, full_matrices=False)
-    count = min(int((lengths > 1e-6 * lengths[0]).sum()), len(metric.variances) + 1, metric.n_left)
-    if count == 0 or lengths[0] <= 1e-6 * np.abs(suspects).max():
-        return None
-    by_chance = metric.noise * (1 + np.sqrt(len(off) / n_rows)) ** 2
-    return directions[:, :count] / np.sqrt(max(metric.variances.min(), by_chance))
+    dof = max(float(dof), 1.0)
+    limit = max(float(limit), dof)
+    return chdtr(dof, limit) / chdtr(dof + 2, limit)

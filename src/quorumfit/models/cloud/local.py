@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special.cython_special import ndtri
+from scipy.special.cython_special import chdtri, ndtri
 
 from quorumfit.contracts import Flags, Floats
 from quorumfit.models.cloud.gate import CLIPPED
@@ -12,7 +12,7 @@ from quorumfit.models.cloud.metric import champion
 from quorumfit.models.cloud.space import FLAT, Space
 from quorumfit.models.frame import Chunk
 from quorumfit.numerics.axes import axes_of_rows
-from quorumfit.numerics.ellipsoids import TIES, attract, whiten
+from quorumfit.numerics.ellipsoids import READMITTED_TAIL, TIES, attract, whiten
 from quorumfit.numerics.pursuit import densest, pursue
 from quorumfit.numerics.quantiles import middle
 
@@ -25,8 +25,8 @@ _ROWS_TO_PEEL = 8
 _MOST_PEELS = 3
 
 
-def majority(sample: Chunk, space: Space, pooled: bool) -> tuple[Flags, Floats | None]:
-    """Return the rows to keep and, for PCA, the directions in which all rows spread most.
+def majority(sample: Chunk, space: Space, pooled: bool) -> tuple[Flags, float]:
+    """Return the rows to keep and the factor by which their covariance must grow to admit them.
 
     Rows too few for an ellipsoid are nearly all kept, or only their core if the fit will be
     `pooled` with others.
@@ -36,18 +36,17 @@ def majority(sample: Chunk, space: Space, pooled: bool) -> tuple[Flags, Floats |
     n_core = max(math.ceil((1 - space.max_outliers) * n_rows - 1e-9), n_rows // 2 + 1)
     edge = float(np.sort(radii)[n_core - 1])
     if edge == 0 or n_core == n_rows:
-        return radii <= max(min(edge, CLIPPED / 2), radii.min()), None
+        return radii <= max(min(edge, CLIPPED / 2), radii.min()), 1.0
     ridge = space.steps + space.rounding + FLAT**2 * edge
     if not space.partial:
-        return _ellipsoid(np.ascontiguousarray(rows), ridge, n_core, pooled), None
+        return _ellipsoid(np.ascontiguousarray(rows), ridge, n_core, pooled)
     # Outliers that can bend the components show among the leading axes of all the rows, so a
     # full covariance of those few scores, and of what they leave, tells them apart.
     count = space.n_components + min(space.n_components, 8) + 2
     count = min(count, space.n_columns, max(n_rows // 6, 1))
     clipped = rows * np.sqrt(edge / n_rows / np.maximum(radii, edge))[:, None]
-    variances, axes = axes_of_rows(clipped, count, space.seed)
-    points, leads = rows @ axes, axes * np.sqrt(variances)
-    along = ridge @ axes**2
+    _, axes = axes_of_rows(clipped, count, space.seed)
+    points, along = rows @ axes, ridge @ axes**2
     if count < space.n_columns:
         # Not by Pythagoras: where nothing is left, the root of its rounding would pass for data.
         rest = points @ axes.T
@@ -55,22 +54,25 @@ def majority(sample: Chunk, space: Space, pooled: bool) -> tuple[Flags, Floats |
         points = np.concatenate([points, np.sqrt(np.vecdot(rest, rest))[:, None]], axis=1)
         blur = abs((ridge * (1 - np.vecdot(axes, axes))).max()) + FLAT * edge
         along = np.concatenate([along, [blur]])
-    return _ellipsoid(points, along, n_core, pooled), leads
+    return _ellipsoid(points, along, n_core, pooled)
 
 
-def _ellipsoid(points: Floats, ridge: Floats, n_core: int, pooled: bool) -> Flags:
+def _ellipsoid(points: Floats, ridge: Floats, n_core: int, pooled: bool) -> tuple[Flags, float]:
     """Return the points that fit the best ellipsoid, or a ball if they are too few for one."""
     n_points, size = points.shape
     radii = _ball(points, n_core)
     ordered = np.sort(radii)
     if pooled and n_points < 5 * size:
-        return radii <= ordered[n_core - 1] * TIES
+        return radii <= ordered[n_core - 1] * TIES, 1.0
     plausible = radii <= _GROSS * (ordered[n_core - 1] + ridge.max())
     n_plausible = int(np.count_nonzero(plausible))
     if n_plausible <= size + 2:  # Any so few points fit an ellipsoid equally well.
-        return plausible
+        return plausible, 1.0
     n_core = min(max(n_core, (n_points + size + 1) // 2), n_plausible)
-    return _Search(points, ridge, n_core).run(radii <= ordered[n_core - 1] * TIES, plausible)
+    best = _Search(points, ridge, n_core).run(radii <= ordered[n_core - 1] * TIES, plausible)
+    # Many copies of one row shrink a covariance until the rest of the core is beyond any cutoff.
+    edge = best.stretch * chdtri(size + 0.0, 1 - n_core / (n_points + 1))
+    return best.kept, max(edge / chdtri(size + 0.0, READMITTED_TAIL), 1.0)
 
 
 def _ball(points: Floats, n_core: int) -> Floats:
@@ -100,8 +102,8 @@ class _Search:
         self._problem = points, ridge, np.arange(self._size)
         self._n_core = n_core
 
-    def run(self, ball: Flags, plausible: Flags) -> Flags:
-        """Return the points behind the fit that wins its duels."""
+    def run(self, ball: Flags, plausible: Flags) -> _Fit:
+        """Return the fit that wins its duels."""
         best = self._attracted(ball)
         # Many outliers lie to one side or, if they hide from every column, skew the whitened rows.
         offsets, images = self._whitened(plausible)
@@ -117,7 +119,7 @@ class _Search:
             best = _winner(best, [rival])
             if best is not rival:
                 break
-        return best.kept
+        return best
 
     def _rival(
         self, best: _Fit, pool: Flags, offsets: Floats, n_steps: int, is_white: bool

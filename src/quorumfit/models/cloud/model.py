@@ -9,15 +9,16 @@ import numpy as np
 
 from quorumfit.contracts import Answers, Floats, Layout, Outcome, QuorumError, TooFewRows
 from quorumfit.models.cloud import vote
-from quorumfit.models.cloud.dissent import Objection, Testimony
+from quorumfit.models.cloud.dissent import FEWEST_WITNESSES, Objection, Testimony
 from quorumfit.models.cloud.fit import CloudFit, degeneracies
 from quorumfit.models.cloud.gate import FLAG, Calibration
 from quorumfit.models.cloud.metric import Ruler
-from quorumfit.models.cloud.questions import Audit, Ballot, Finding, Proposal, Propose, Vote
-from quorumfit.models.cloud.refinement import Leads, Refinement
+from quorumfit.models.cloud.questions import Audit, Finding, Proposal, Propose, Vote
+from quorumfit.models.cloud.refinement import Refinement
 from quorumfit.models.cloud.shapes import fuse
 from quorumfit.models.cloud.space import Space
 from quorumfit.models.cloud.sums import Summarize, Sums, combine
+from quorumfit.models.cloud.suspects import Leads
 from quorumfit.models.sampling import Sampler, capped, credited
 from quorumfit.models.survey import Sketch, Survey
 
@@ -66,6 +67,7 @@ class CloudModel:
         self._settings, self._names = settings, names
         self._sampler = settings.sampler(layout, n_shards, seed)
         self._survey = Survey(self._sampler, n_shards)
+        self._is_alone = n_shards == 1
         self._n_steps = self._n_widenings = 0
         self._counts: list[int] = []
         self._strikes: Counter[int] = Counter()
@@ -79,7 +81,7 @@ class CloudModel:
         settings, sampler = self._settings, self._sampler
         self._space = Space.agree(
             self._survey.agree(surveys),
-            np.vstack([sketch.quantiles for sketch in surveys.values]),
+            np.concatenate([sketch.quantiles for sketch in surveys.values]),
             n_components=settings.n_components,
             n_rows=surveys.n_rows.sum(),
             own_scales=settings.own_scales,
@@ -93,7 +95,7 @@ class CloudModel:
         # A proposal only has to be near, but wide rows need numbers to show any direction at all.
         size = sampler.size if self._space.wide else settings.least_rows(sampler.layout)
         size = max(size, _MOST_SAMPLED_ROWS // n_shards)
-        return Propose(sampler, self._space, size, not settings.refine, n_shards > 1)
+        return Propose(sampler, self._space, size, not settings.refine, not self._is_alone)
 
     def fuse(self, proposals: Answers[Proposal]) -> None:
         proposals = self._believed(proposals)
@@ -101,23 +103,28 @@ class CloudModel:
         self._hear(proposals)
         self._weight = float(credited(proposals).sum())
         cloud = fuse(clouds, space.n_components, self._settings.fusion)
-        calibration = Calibration(self._n_heard)
-        self._refinement = Refinement(space, space.metric(cloud), calibration, Leads())
-        self._refinement.cloud = cloud
+        self._refinement = Refinement.of_leads(space, Leads(cloud, None, self._n_heard))
 
-    def nominate(self, proposals: Answers[Proposal]) -> Vote:
+    def nominate(self, proposals: Answers[Proposal]) -> Vote | Summarize:
         proposals = self._believed(proposals)
         self._hear(proposals)
+        if self._is_alone:  # It has held its own duels, so its first sums stand in for a ballot.
+            (own,) = proposals.values
+            assert own.cloud is not None
+            leads = Leads(own.cloud, own.suspects, own.count)
+            self._refinement = Refinement.of_leads(self._space, leads)
+            return self._ask()
         space, (heard, weights) = self._space, vote.representatives(proposals)
         clouds = vote.candidates(space, heard, weights, self._settings.fusion)
         self._standing = [*map(space.metric, clouds), vote.frame_candidate(space)]
-        suspects = vote.common_suspects(space, heard, weights)
-        self._leads = Leads(clouds[0].axes, suspects, sum(one.count for one in heard))
+        self._leads = vote.leads(space, heard, weights, clouds)
         rulers = Ruler.stack([metric.ruler() for metric in self._standing])
         noises = np.array([metric.noise for metric in self._standing])
         return Vote(self._sampler, space.frame, rulers, noises)
 
-    def elect(self, ballots: Answers[Ballot]) -> Summarize:
+    def elect(self, ballots: Answers[Any]) -> Summarize:
+        if self._is_alone:
+            return self.refine(ballots) or self._ask()
         metric = vote.winner(self._standing, ballots, self._settings.max_outliers)
         self._refinement = Refinement(self._space, metric, Calibration(self._n_heard), self._leads)
         return self._ask()
@@ -155,7 +162,7 @@ class CloudModel:
             for shard, objection in self._objections.items()
         }
         for shard, finding in findings.items():
-            if finding.column is not None and self._survey.n_shards > 1:
+            if finding.column is not None and not self._is_alone:
                 share = finding.tally.n_outliers / max(finding.tally.n_rows, 1)
                 rest = "" if shard in rejected or share == 1 else "; only the rest count"
                 rejected[shard] = (
@@ -202,18 +209,21 @@ class CloudModel:
                 "column. Look for a code that stands for a missing value, and make it NaN."
             )
         most = self._settings.max_outliers
-        flagged = weights @ [part.shares[FLAG] for part in parts] / weights.sum()
         # At one half the vote has counted already, and a lost shard could tip a second count.
-        return 0 < most < 0.5 and flagged > most + 1e-9 and may_widen
+        if not (0 < most < 0.5 and may_widen):
+            return False
+        return weights @ [part.shares[FLAG] for part in parts] / weights.sum() > most + 1e-9
 
     def _agreeing(self, summaries: Answers[Sums], weights: Floats) -> list[int]:
         """Return the answers to pool. A shard that dissents twice on all its rows stays out."""
         barred = {s: why for s, why in self._objections.items() if self._strikes[s] >= 2}
         heard = [j for j, part in enumerate(summaries.values) if part.count and weights[j]]
         heard = [j for j in heard if summaries.shards[j] not in barred] or heard
-        parts = [summaries.values[j] for j in heard]
-        metric, wide = self._refinement.metric, self._space.wide
-        found = Testimony.of_sums(metric, parts, weights[heard], wide).objections()
+        parts, found = [summaries.values[j] for j in heard], {}
+        if len(parts) >= FEWEST_WITNESSES:
+            metric, wide = self._refinement.metric, self._space.wide
+            testimony = Testimony.of_sums(metric, parts, weights[heard], wide)
+            found = testimony.objections(seeks_bloc=self._whole and not wide)
         objections = {summaries.shards[heard[i]]: why for i, why in found.items()}
         if self._whole:
             self._strikes.update(objections.keys())

@@ -6,12 +6,13 @@ from functools import lru_cache
 import numpy as np
 
 from quorumfit.contracts import Floats, Ints, Shard, Tally
-from quorumfit.models.cloud.gate import Calibration, Gate
+from quorumfit.models.cloud.gate import Gate
 from quorumfit.models.cloud.local import majority
 from quorumfit.models.cloud.metric import ORTHOGONAL, SCORE, Metric, Ruler
-from quorumfit.models.cloud.refinement import Leads, Refinement
+from quorumfit.models.cloud.refinement import Refinement
 from quorumfit.models.cloud.shapes import Cloud
 from quorumfit.models.cloud.space import Space
+from quorumfit.models.cloud.suspects import Leads, hidden_axes
 from quorumfit.models.frame import CHUNK_CELLS, Frame
 from quorumfit.models.sampling import Sampler
 from quorumfit.models.screens import require, require_finite, require_tally
@@ -30,7 +31,7 @@ class Proposal:
     """One shard's own fit. A shard without a usable row has none."""
 
     cloud: Cloud | None
-    suspects: Floats | None  # the leading axes of all its rows, times their deviations
+    suspects: Floats | None  # for PCA, where the outliers lie that its distances could miss
     count: int  # the rows behind it
     density: float
 
@@ -52,11 +53,12 @@ class Propose:
             return Proposal(None, None, 0, 0.0)
         if len(sample.z) > self.size:
             sample = sample.take(_random_rows(len(sample.z), self.size, space.seed))
-        kept, suspects = majority(sample, space, pooled=self.one_of_many and not self.whole)
-        cloud, count = Cloud.of_rows(sample.z[kept, 1:], space.n_axes, space.seed), int(kept.sum())
+        kept, stretch = majority(sample, space, pooled=self.one_of_many and not self.whole)
+        rows = sample.z[kept, 1:]
+        cloud, count = Cloud.of_rows(rows, stretch, space.n_axes, space.seed), len(rows)
+        suspects = hidden_axes(sample, kept, cloud, space) if space.partial else None
         if self.whole:
-            leads = Leads(cloud.axes, suspects, len(kept))
-            refinement = Refinement(space, space.metric(cloud), Calibration(count), leads)
+            refinement = Refinement.of_leads(space, Leads(cloud, suspects, count))
             for step in range(1, _MAX_LOCAL_PASSES + 1):
                 sums = refinement.question(self.sampler, whole=True)(shard)
                 if sums.count == 0 or refinement.step(sums, sums.count, False) < 0.01 * step**2:
@@ -73,8 +75,7 @@ class Propose:
         if answer.cloud is not None:
             answer.cloud.screen(n_columns, self.space.n_axes)
         if suspects is not None:
-            width = min(max(suspects.shape[1], 1), 2 * self.space.n_axes)
-            require_finite(suspects, (n_columns, width), "basis")
+            require_finite(suspects, (n_columns, self.space.n_axes), "basis")
             require(
                 np.abs(suspects).max() <= n_columns * 2 * LARGEST,
                 "its estimate is larger than any row can be",
@@ -148,7 +149,7 @@ class Audit:
             flags = self.gate.scores(chunk) > 1
             tallier.add(chunk, flags)
             if n_wanted:
-                examples.append(chunk.z[np.flatnonzero(flags & (chunk.leverage >= 0))[:n_wanted]])
+                examples.append(chunk.z[(flags & (chunk.leverage >= 0)).nonzero()[0][:n_wanted]])
                 n_wanted -= len(examples[-1])
         tally = tallier.tally()
         if 2 * tally.n_outliers <= tally.n_rows:

@@ -1,41 +1,37 @@
 """Reweighting: fit the rows that pass the gate, then move the gate to the new fit."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from quorumfit.contracts import Floats
 from quorumfit.models.cloud.fit import CloudFit
 from quorumfit.models.cloud.gate import (
+    FAR,
     FLAG,
     KEEP,
     MOST_TAIL,
     RIM,
     Calibration,
     consistency,
-    watched,
 )
 from quorumfit.models.cloud.metric import ORTHOGONAL, SCORE, Metric
 from quorumfit.models.cloud.shapes import Cloud
 from quorumfit.models.cloud.space import Space
 from quorumfit.models.cloud.sums import Summarize, Sums
+from quorumfit.models.cloud.suspects import Leads
 from quorumfit.models.sampling import Sampler
 from quorumfit.numerics.axes import axes_of_matrix, axes_of_product, completed
+from quorumfit.numerics.ellipsoids import READMITTED_TAIL
 
 #: Past this many rows, further passes would chase digits that no use of the fit needs.
 _MOST_ROWS = 2e6
 #: A step leaves about this many times the tail's share of the error that it started with.
 _ECHO = 20
-
-
-@dataclass(frozen=True)
-class Leads:
-    """Directions beyond the components that the proposals found in `n_rows` rows."""
-
-    axes: Floats | None = None  # of the kept rows: where subspace iteration starts
-    suspects: Floats | None = None  # of all rows, times their deviations: where to watch
-    n_rows: int = 1
+#: The fit draws back in full when the rim's rows, if kept, would add this much to a variance.
+_DRAG = 0.35
 
 
 class Refinement:
@@ -47,13 +43,21 @@ class Refinement:
         metric: Metric,
         calibration: Calibration,
         leads: Leads,
+        cloud: Cloud | None = None,
     ) -> None:
         self.space = space
-        self.cloud: Cloud | None = None  # set by the first step
+        self.cloud = cloud  # behind the metric: a vote's winner has none until the first step
         self.leads, self.probe = leads, None
+        self._has_long_tail = False
         if space.wide:
-            self.probe = completed(metric.axes, space.n_axes, space.seed, leads.axes)
+            self.probe = completed(metric.axes, space.n_axes, space.seed, leads.cloud.axes)
         self._move(metric, calibration)
+
+    @classmethod
+    def of_leads(cls, space: Space, leads: Leads) -> "Refinement":
+        """Go on from the leads' own cloud, with the cutoff that chose its rows."""
+        calibration = Calibration(leads.n_rows, READMITTED_TAIL)
+        return cls(space, space.metric(leads.cloud), calibration, leads, leads.cloud)
 
     def question(self, sampler: Sampler, whole: bool) -> Summarize:
         return Summarize(sampler, self.space.frame, self.gate, self.probe, whole)
@@ -69,68 +73,88 @@ class Refinement:
 
     def step(self, sums: Sums, n_rows: float, whole: bool) -> float:
         """Adopt the fit of these sums. Return the squared error left, in sampling variances."""
-        before, tail = self.space, max(self.calibration.tail, self.calibration.flag_tail)
+        before, tail = self.space, self.calibration.keep_tail
         cloud, change = self._solve(sums, n_rows)
         if whole:
             self.space = before.without_lone_values(cloud, n_rows)
         if self.probe is not None:
             self.probe = cloud.axes
-        # Outliers that crowd the border would drag it outwards step by step, so it draws back.
-        crowding = min(2 * float(sums.shares[FLAG] - sums.shares[RIM]), MOST_TAIL)
-        calibration = Calibration(n_rows, crowding, sums.dispersions, self.calibration.slack)
+        calibration = Calibration(
+            n_rows, self._next_tail(sums), sums.dispersions, self.calibration.slack
+        )
         self.cloud = cloud
         self._move(self.space.metric(cloud), calibration)
-        new_tail = max(crowding, calibration.flag_tail)
         # A lone value has just lost its excuse, so the rows must be sifted once more.
-        if (cloud.spreads * (before.steps != self.space.steps)).any():
-            return np.inf
-        echo = 0.5 if whole and self.space.wide else min(_ECHO * max(tail * whole, new_tail), 0.5)
-        unsettled = abs(np.log(new_tail / tail)) > np.log(4)
+        if self.space is not before and cloud.spreads[before.steps != self.space.steps].any():
+            return math.inf
+        rim = float(sums.shares[FLAG] - sums.shares[RIM])
+        echo = min(_ECHO * max(tail * whole, calibration.keep_tail, rim / 2), 0.5)
+        echo = 0.5 if whole and self.space.wide else echo
+        unsettled = not tail / 4 <= calibration.keep_tail <= tail * 4
         return change * min(n_rows, _MOST_ROWS) * (echo / (1 - echo)) ** 2 + 0.03 * unsettled
+
+    def _next_tail(self, sums: Sums) -> float:
+        """Return the share of Gaussian rows to leave out of the next step.
+
+        Outliers that crowd the border would drag it outwards step by step, so it draws back. That
+        would only shrink a cloud with a long tail of its own, whose rows thin out steadily: those
+        of a bunch end at once, and those of a wider cloud go on.
+        """
+        past = sums.shares.tolist()
+        inner = past[KEEP] - past[FLAG] - self.calibration.keep_tail * sums.kept
+        rim, outer = past[FLAG] - past[RIM], past[RIM] - past[FAR]
+        chance = 2 * ((past[KEEP] - past[FAR]) * sums.kept / sums.count) ** 0.5
+        self._has_long_tail |= 0.7 * rim < inner < 3 * rim and 0.15 * rim < outer < inner - chance
+        if self._has_long_tail:
+            return 0.0
+        drag = rim / sums.kept * (self.gate.limits.item(FLAG, SCORE) - self.metric.dof)
+        return MOST_TAIL * min(drag / _DRAG, 1) ** 3
 
     def _move(self, metric: Metric, calibration: Calibration) -> None:
         self.metric, self.calibration = metric, calibration
-        suspects = self.leads.suspects
-        if suspects is not None:
-            suspects = watched(metric, suspects, self.leads.n_rows)
-        self.gate = calibration.gate(metric, self.space.max_outliers, suspects)
+        gate = calibration.gate(metric, self.space.max_outliers)
+        self.gate = self.leads.watch(
+            gate, metric, self.cloud or self.leads.cloud, calibration.slack
+        )
 
     def _solve(self, sums: Sums, n_rows: float) -> tuple[Cloud, float]:
         """Return the kept rows' cloud, consistent at the normal, and its mean squared change."""
         metric, limits, count = self.metric, self.gate.limits[KEEP], self.space.n_components
-        unbiased = n_rows / max(n_rows - 1, 1)
-        spreads, scatter = sums.spreads, sums.scatter * sums.spreads.any()
+        mean, scatter, spreads = sums.centered()
+        unbiased = n_rows / max(n_rows - 1, 1) if np.count_nonzero(spreads) else 0.0
+        along = unbiased * consistency(metric.dof, limits[SCORE])
+        scatter *= along
+        spreads *= along
         if self.probe is None:
             variances, axes = axes_of_matrix(scatter, self.space.n_axes)
             product = scatter @ metric.axes
         else:
             variances, axes = axes_of_product(self.probe, scatter)
             product = scatter[:, :count]
-        along = off = unbiased * consistency(metric.dof, limits[SCORE])
-        if metric.residual > 0:
+        if metric.residual > 0 and along > 0:  # The remainder has a cutoff of its own to undo.
             limit = float(limits[ORTHOGONAL]) / metric.residual * metric.residual_dof
-            off = unbiased * consistency(metric.residual_dof, limit)
-        explained = np.minimum(axes[:, :count] ** 2 @ variances[:count], spreads)
-        factors = np.where(np.arange(len(variances)) < count, along, min(off, along))
-        spreads = along * explained + off * (spreads - explained)
-        cloud = Cloud(sums.mean, axes, variances * factors, spreads)
-        return cloud, self._change(cloud, product * along)
+            ratio = unbiased * consistency(metric.residual_dof, limit) / along
+            explained = np.minimum(axes[:, :count] ** 2 @ variances[:count], spreads)
+            spreads = explained + ratio * (spreads - explained)
+            variances[count:] = np.minimum(ratio * variances[count:], variances[count - 1])
+        cloud = Cloud(mean, axes, variances, spreads)
+        return cloud, self._change(cloud, product)
 
     def _change(self, cloud: Cloud, product: Floats) -> float:
         """Compare the new moments with the old, in the old metric, per free parameter."""
-        metric, old = self.metric, self.cloud
-        if old is None:
-            expected, center = metric.axes * metric.variances, metric.center
-        else:
-            expected, center = old.product(metric.axes), old.center
-        moved = np.vstack([cloud.center - center, ((product - expected) / metric.variances**0.5).T])
+        metric, old, count = self.metric, self.cloud, self.space.n_components
+        expected = metric.axes * metric.variances if old is None else old.product(metric.axes)
+        deviations = np.sqrt(metric.variances)
+        moved = np.concatenate(
+            [[cloud.center - metric.center], ((product - expected) / deviations).T]
+        )
         along = moved @ metric.axes
-        squares = np.square(along / np.sqrt(metric.variances))
-        count = len(metric.variances)
-        change = (squares[0].sum() + squares[1:].sum() / 2) / (count * (count + 3) / 2)
+        white = along / deviations
+        # Each pair of components is there twice.
+        change = (white[0] @ white[0] + np.vdot(white, white)) / (count * (count + 3))
         if not metric.n_left:
             return float(change)
-        off = np.square((moved - along @ metric.axes.T) / np.sqrt(metric.noise)).sum()
-        residual = cloud.spreads.sum() - cloud.variances[:count].sum()
-        growth = (residual - metric.residual) / (metric.noise * metric.n_left)
-        return float(change + off / ((count + 1) * metric.n_left) + min(abs(growth), 1e6) ** 2) / 2
+        off = (moved - along @ metric.axes.T) / metric.noise**0.5
+        growth = (cloud.remainder(count) - metric.residual) / (metric.noise * metric.n_left)
+        change += np.vdot(off, off) / ((count + 1) * metric.n_left)
+        return float(change + min(abs(growth), 1e6) ** 2) / 2

@@ -25,11 +25,11 @@ class Cloud:
     spreads: Floats  # each column's variance
 
     @classmethod
-    def of_rows(cls, rows: Floats, n_axes: int, seed: int) -> "Cloud":
-        """Return the plain mean and principal axes."""
-        center = rows.mean(axis=0)
+    def of_rows(cls, rows: Floats, stretch: float, n_axes: int, seed: int) -> "Cloud":
+        """Return the plain mean and principal axes, with the covariance times `stretch`."""
+        center = np.add.reduce(rows) / len(rows)
         offsets = rows - center
-        offsets *= max(len(rows) - 1, 1) ** -0.5
+        offsets *= (stretch / max(len(rows) - 1, 1)) ** 0.5
         variances, axes = axes_of_rows(offsets, n_axes, seed)
         return cls(center, axes, variances, np.einsum("ij,ij->j", offsets, offsets))
 
@@ -41,6 +41,11 @@ class Cloud:
             return 0.0
         left = max(float(self.spreads.sum() - self.variances.sum()), 0.0)
         return left / (n_columns - n_axes)
+
+    def remainder(self, count: int) -> float:
+        """Return the variance that lies off the first `count` axes."""
+        n_columns, n_axes = self.axes.shape
+        return float(self.variances[count:].sum()) + self.noise * (n_columns - n_axes)
 
     @property
     def root(self) -> Floats:
@@ -60,6 +65,8 @@ class Cloud:
 
     def settled(self, n_components: int, seed: int) -> "Cloud":
         """Let the seed choose the components in which no row varies."""
+        if self.variances[n_components - 1] > 2 * _CANCELLED * self.spreads.sum():
+            return self
         rank, count = self.rank, len(self.variances)
         if rank >= n_components:
             return self
@@ -74,8 +81,9 @@ class Cloud:
 
     def product(self, directions: Floats) -> Floats:
         """Return the covariance matrix times these columns."""
-        root = self.root
-        return root.T @ (root @ directions) + self.noise * directions
+        noise = self.noise
+        along = (self.axes * np.maximum(self.variances - noise, 0)) @ (self.axes.T @ directions)
+        return along + noise * directions if noise else along
 
     def scatter(self) -> Floats:
         """Return the covariance matrix of a cloud that has all its axes."""

@@ -140,13 +140,9 @@ def _real(variances: Floats, floor: float) -> Floats:
 
 def _remainder(cloud: Cloud, count: int, floor: float) -> tuple[float, float, float]:
     """Return the variance beyond `count` axes, and the chi-squares that match its moments."""
-    spare, noise = cloud.variances[count:], cloud.noise
-    n_even = cloud.axes.shape[0] - cloud.axes.shape[1]
-    total = float(spare.sum()) + noise * n_even
-    if not _real(np.array(total), floor):
+    total, n_even = cloud.remainder(count), cloud.axes.shape[0] - cloud.axes.shape[1]
+    if total <= floor / 10:
         return 0.0, 1.0, 1.0
-    second, third = (
-        float(((spare / total) ** power).sum()) + n_even * (noise / total) ** power
-        for power in (2, 3)
-    )
+    shares, even = (cloud.variances[count:] / total).tolist(), cloud.noise / total
+    second, third = (sum(share**k for share in shares) + n_even * even**k for k in (2, 3))
     return total, 1 / second, second**3 / third**2

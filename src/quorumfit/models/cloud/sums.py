@@ -1,16 +1,18 @@
 """The moments of the rows that pass a gate: one shard's answer in a round of refinement."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 
 from quorumfit.contracts import Floats, Shard
-from quorumfit.models.cloud.gate import CLIPPED, FLAG, KEEP, RIM, Gate
+from quorumfit.models.cloud.gate import KEEP, RIM, Gate
 from quorumfit.models.cloud.metric import SUSPECT
 from quorumfit.models.frame import Chunk, Frame
 from quorumfit.models.sampling import Sampler
 from quorumfit.models.screens import require, require_finite, require_gram
+from quorumfit.numerics.sifting import sift
 
 _SLACK = 1 + 1e-6
 
@@ -22,7 +24,7 @@ class Sums:
     moments: Floats  # of z times z, or for wide data of z times (1, z @ probe)
     squares: Floats  # of each column's square
     roots: Floats  # (2, 2): of the score and orthogonal distances to the powers 2/3 and 4/3
-    shares: Floats  # of the rows beyond each of the gate's three levels
+    shares: Floats  # of the rows beyond `KEEP`, `FLAG`, `RIM` and `FAR`
     count: int  # rows kept
     density: float  # usable weight per row held
 
@@ -30,31 +32,26 @@ class Sums:
     def kept(self) -> float:
         return float(self.moments[0, 0])
 
-    @property
-    def mean(self) -> Floats:
-        return self.moments[1:, 0] / self.kept
-
-    @property
-    def spreads(self) -> Floats:
-        squares = self.squares / self.kept
-        spreads = squares - self.mean**2
-        return np.where(spreads > 1e-13 * squares, spreads, 0.0)
-
-    @property
-    def scatter(self) -> Floats:
-        """The kept rows' covariance matrix, times the probe if there is one."""
-        return self.moments[1:, 1:] / self.kept - np.outer(
-            self.mean, self.moments[0, 1:] / self.kept
-        )
+    def centered(self) -> tuple[Floats, Floats, Floats]:
+        """Return the kept rows' mean, their covariance (times any probe) and their variances."""
+        moments, squares = self.moments / self.kept, self.squares / self.kept
+        mean = moments[1:, 0]
+        spreads = squares - mean * mean
+        spreads *= spreads > 1e-13 * squares
+        return mean, moments[1:, 1:] - mean[:, None] * moments[0, 1:], spreads
 
     @property
     def dispersions(self) -> Floats:
-        first, second = self.roots / self.kept
-        return np.sqrt(np.maximum(second - first**2, 0)) / (first + 1e-100)
+        """The coefficients of variation of the `roots`' first powers."""
+        firsts, seconds = self.roots.tolist()
+        pairs = zip(firsts, seconds, strict=True)
+        return np.array([max(b * self.kept - a * a, 0) ** 0.5 / (a + 1e-100) for a, b in pairs])
 
 
 def combine(parts: Sequence[Sums], weights: Floats) -> Sums:
-    """Return the sums of all their rows together. The density is lost."""
+    """Return the sums of all their rows together. The density means nothing."""
+    if len(parts) == 1:
+        return parts[0]
     shares = weights / weights.sum()
     moments, squares, roots, beyond = (
         np.tensordot(shares, np.array([getattr(part, name) for part in parts]), 1)
@@ -75,36 +72,32 @@ class Summarize:
 
     def __call__(self, shard: Shard) -> Sums:
         if self.whole:
-            return self.of_chunks(self.frame.chunks(shard))
+            return self._sum(self.frame.chunks(shard))
         sample, density = self.sampler.draw(shard, self.frame)
-        return self.of_chunks([sample], density)
+        return self._sum([replace(sample, weights=np.ones(len(sample.z)))], density)
 
-    def of_chunks(self, chunks: Iterable[Chunk], density: float | None = None) -> Sums:
+    def _sum(self, chunks: Iterable[Chunk], density: float | None = None) -> Sums:
         """Sum over chunks. For a sample, whose rows weigh alike, give the shard's density."""
-        moments, squares = np.zeros(self._shape), np.zeros(self._shape[0])
-        roots, shares = np.zeros((2, 2)), np.zeros(3)
-        count, n_rows, total = 0, 0, 0.0
+        ruler, limits, probe = self.gate.ruler, self.gate.limits, self.probe
+        levels, n_kinds = np.concatenate([limits, 2 * limits[RIM:]]), 1 + ruler.partial
+        moments, roots, shares = np.zeros(self._shape), np.zeros((2, 2)), np.zeros(len(levels))
+        squares = moments.diagonal() if probe is None else np.zeros(len(moments))
+        cutoffs, count, n_rows = limits[KEEP, :n_kinds, None], 0, 0
         for chunk in chunks:
-            weights = chunk.weights if density is None else np.ones(len(chunk.weights))
-            distances = self.gate.ruler.distances(chunk)
-            beyond = (distances > self.gate.limits[:, :, None]).any(axis=1)
-            beyond |= chunk.leverage >= CLIPPED
-            kept = np.flatnonzero(~beyond[KEEP] & (weights > 0))
-            shares += beyond @ weights
-            count, n_rows, total = count + len(kept), n_rows + len(weights), total + weights.sum()
-            z, weights = chunk.z.take(kept, axis=0), weights[kept]
-            if (weights != 1).any():
-                z *= np.sqrt(weights)[:, None]
-            ratios = distances[:SUSPECT].take(kept, axis=1) / self.gate.limits[KEEP, :SUSPECT, None]
-            powers = np.cbrt(ratios)
-            roots += [powers @ weights, np.square(powers) @ weights]
-            if self.probe is None:
+            distances = ruler.distances(chunk)
+            z, weights = np.empty(chunk.z.shape), np.empty(len(chunk.z))
+            n_kept = sift(
+                chunk.z, chunk.weights, chunk.leverage, distances, levels, z, weights, shares
+            )
+            z, count, n_rows = z[:n_kept], count + n_kept, n_rows + len(z)
+            powers = np.cbrt(np.minimum(distances[:n_kinds], cutoffs) / cutoffs)
+            roots[:, :n_kinds] += powers @ weights, (powers * powers) @ weights
+            if probe is None:
                 moments += z.T @ z
             else:
-                moments += z.T @ np.hstack([z[:, :1], z[:, 1:] @ self.probe])
+                moments += z.T @ np.hstack([z[:, :1], z[:, 1:] @ probe])
                 squares += np.einsum("ij,ij->j", z, z)
-        if self.probe is None:
-            squares = moments.diagonal()
+        total = float(moments[0, 0] + shares[KEEP])
         if density is None:
             density = total / max(n_rows, 1)
         total = total or 1.0
@@ -116,14 +109,14 @@ class Summarize:
         self.sampler.screen(answer.density)
         require_finite(answer.squares, (self._shape[0] - 1,), "spread")
         require_finite(answer.roots, (2, 2), "dispersion")
-        require_finite(answer.shares, (3,), "share of outliers")
+        require_finite(answer.shares, (4,), "share of outliers")
         self._screen_moments(answer)
-        kept, shares, count = answer.kept, answer.shares, answer.count
+        kept, shares, count = answer.kept, answer.shares.tolist(), answer.count
         most = 1e15 if n_rows is None else max(n_rows, self.sampler.size)
         require(isinstance(count, int) and 0 <= count <= most, "it counts more rows than it holds")
         require((count > 0) == (kept > 0), "its count and its weight disagree")
         whole = abs(kept + shares[KEEP] - (answer.density > 0)) < 1e-6
-        ordered = 0 <= shares[RIM] <= shares[FLAG] * _SLACK <= shares[KEEP] * _SLACK**2
+        ordered = all(0 <= outer <= inner * _SLACK for inner, outer in pairwise(shares))
         require(whole and ordered, "its shares of rows do not add up")
         require(
             0 <= answer.roots.min() <= answer.roots.max() <= kept * _SLACK,

@@ -8,8 +8,8 @@ from quorumfit.models.cloud.metric import Metric, champion, ranking, reaches_bet
 from quorumfit.models.cloud.questions import Ballot, Proposal
 from quorumfit.models.cloud.shapes import Cloud, evenly, fuse, pool
 from quorumfit.models.cloud.space import Space
+from quorumfit.models.cloud.suspects import Leads, common_axes
 from quorumfit.models.sampling import credited
-from quorumfit.numerics.axes import axes_of_rows
 
 #: Candidates only have to be near, so this many proposals stand for any number of them.
 _MOST_HEARD = 64
@@ -29,7 +29,7 @@ def representatives(proposals: Answers[Proposal]) -> tuple[list[Proposal], Float
 
 
 def candidates(space: Space, heard: list[Proposal], weights: Floats, fusion: str) -> list[Cloud]:
-    """Return the pool of all proposals, then fits so diverse that at least one is sound."""
+    """Return the pools of all proposals and of the typical half, then fits as diverse as can be."""
     clouds = [proposal.cloud for proposal in heard if proposal.cloud]
     if len(clouds) == 1:
         return clouds
@@ -56,17 +56,12 @@ def frame_candidate(space: Space) -> Metric:
     return Metric.ball(space.n_columns, space.n_components, _SEED_VARIANCE)
 
 
-def common_suspects(space: Space, proposals: list[Proposal], weights: Floats) -> Floats | None:
-    """Return the directions in which the shards' rows, outliers included, spread most."""
-    rows = [
-        proposal.suspects.T * np.sqrt(weight / (np.square(proposal.suspects).sum() + 1e-300))
-        for proposal, weight in zip(proposals, weights / weights.sum(), strict=True)
-        if proposal.suspects is not None
-    ]
-    if not rows:
-        return None
-    variances, axes = axes_of_rows(np.vstack(rows), max(map(len, rows)), space.seed)
-    return axes * np.sqrt(variances)
+def leads(space: Space, heard: list[Proposal], weights: Floats, standing: list[Cloud]) -> Leads:
+    """Return the pool of the more typical half of the proposals, and the suspects of them all."""
+    cloud = standing[min(1, len(standing) - 1)]
+    roots = [proposal.suspects for proposal in heard]
+    suspects = common_axes(roots, weights, float(cloud.spreads.sum()), space.seed)
+    return Leads(cloud, suspects, sum(proposal.count for proposal in heard))
 
 
 def winner(standing: list[Metric], ballots: Answers[Ballot], max_outliers: float) -> Metric:
