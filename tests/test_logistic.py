@@ -5,6 +5,9 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import expit, softmax
 from sklearn.linear_model import LogisticRegression
@@ -213,3 +216,55 @@ def test_the_zero_income_row_does_not_decide_foodstamp(shared_data):
 def test_a_target_that_is_no_classes_gets_a_clear_error(y, message):
     with pytest.raises(ValueError, match=message):
         fit(binary(300)[0], y)
+
+
+def test_correlated_columns_get_the_large_slopes_that_they_need():
+    rng = np.random.default_rng(0)
+    sources = rng.standard_normal((20_000, 30))
+    X = sources + 10 * rng.standard_normal((20_000, 1))
+    signal = 0.4 * sources @ np.resize([1, -1], 30)
+    y = signal + rng.logistic(size=len(X)) > 0
+    errors = [rms(one.decision_function(X) - signal) for one in (fit(X, y), plain(X, y))]
+    assert errors[0] < 1.1 * errors[1]
+
+
+def flipped(n_rows, seed):
+    case = datasets.classification(n_rows, 3, 1, 0.1, "flip", seed=seed)
+    case.X[::17] *= 9
+    return case.X, case.y
+
+
+seeds = st.integers(0, 10_000)
+
+
+@given(seeds, st.sampled_from([60, 2_500]))
+def test_the_order_of_rows_and_the_names_of_classes_do_not_matter(seed, n_rows):
+    X, y = flipped(n_rows, seed)
+    order = np.random.default_rng(seed).permutation(n_rows)
+    assert_allclose(-parameters(fit(X[order], 1 - y[order])), parameters(fit(X, y)), atol=1e-6)
+
+
+@given(seeds, arrays(float, 3, elements=st.floats(1e-6, 1e6)), st.floats(-1e3, 1e3))
+def test_units_and_origins_change_no_chance(seed, units, origin):
+    X, y = flipped(1_000, seed)
+    moved = (X + origin) * units * [1, -1, 1]
+    assert_allclose(fit(moved, y).predict_proba(moved), fit(X, y).predict_proba(X), atol=1e-6)
+
+
+@given(seeds, st.sampled_from([60, 1_000]))
+def test_a_weight_is_that_many_copies_of_a_row(seed, n_rows):
+    X, y = flipped(n_rows, seed)
+    weights = np.random.default_rng(seed).integers(0, 4, n_rows)
+    weighted = qf.RobustLogisticRegression().fit(X, y, sample_weight=weights)
+    repeated = fit(X.repeat(weights, 0), y.repeat(weights))
+    assert_allclose(parameters(weighted), parameters(repeated), atol=1e-6)
+
+
+@given(
+    arrays(float, st.tuples(st.integers(4, 60), st.just(2)), elements=st.floats(-1e100, 1e100)),
+    st.sampled_from([1, 3]),
+    st.sampled_from([2, 3]),
+)
+def test_no_finite_input_gives_a_crash_or_a_nan(X, n_shards, n_classes):
+    model = fit(X, np.arange(len(X)) % n_classes, n_shards=n_shards)
+    assert np.isfinite(model.predict_proba(X)).all()

@@ -17,6 +17,7 @@ from support import line
 
 import quorumfit as qf
 from quorumfit import plots
+from quorumfit.plots import charts
 from quorumfit.plots.figures import Axis
 
 matplotlib.use("Agg")
@@ -153,3 +154,15 @@ qf.plots.scree(model)
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
     assert done.stderr.strip().endswith(b"pip install matplotlib")
     assert "<svg" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("n_classes", [2, 3])
+def test_a_classifiers_poisoned_shard_lies_apart_from_the_others(n_classes):
+    rng = np.random.default_rng(0)
+    X, shards = rng.standard_normal((6_000, 2)), np.arange(6_000) % 6
+    signal = np.where(shards == 0, -3, 3) * X[:, 0] + rng.logistic(size=6_000)
+    y = np.digitize(signal, [-1, 1][: n_classes - 1])
+    chart = charts.shard_estimates(qf.RobustLogisticRegression().fit(X, y, shards=shards))
+    accepted, rejected = (np.abs(marks.x) for marks in chart.marks)
+    assert len(rejected) == 3 * (1 if n_classes == 2 else 3)
+    assert rejected.max() > 3 * accepted.max()

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
+from sklearn.linear_model import Ridge
 from support import least_squares, line, parameters, rms
 
 import quorumfit as qf
@@ -253,3 +254,12 @@ def test_input_that_cannot_be_fitted_gets_a_clear_error(X, y, message):
 def test_a_bad_setting_is_named(setting):
     with pytest.raises(ValueError, match=next(iter(setting))):
         fit(*line(30), **setting)
+
+
+def test_a_ridge_on_exact_data_is_the_plain_ridge_and_flags_no_row():
+    X = np.tile([[1.0, 3], [2, 1], [3, 3], [4, 1]], (4, 1))
+    y, weights = 2.5 - X[:, 1] / 2, np.append(10, np.ones(15))
+    model = qf.RobustRegression(alpha=1.0).fit(X, y, sample_weight=weights)
+    expected = Ridge(alpha=1.0).fit(X, y, sample_weight=weights)
+    assert_allclose(model.predict(X), expected.predict(X), atol=0.01)
+    assert not model.outlier_mask_.any()

@@ -21,6 +21,7 @@ from support import line
 
 import quorumfit as qf
 from quorumfit.storage import ModelFileError
+from quorumfit.storage.container import VERSION
 
 VERSION_1 = Path(__file__).parent / "saved_models" / "v1"
 TABLE = make_table()
@@ -63,9 +64,11 @@ def test_a_loaded_model_is_the_same_to_the_last_bit(models, kind, path):
 
 
 @pytest.mark.parametrize("kind", METHODS)
-def test_version_1_files_still_give_their_answers(kind):
-    expected = json.loads((VERSION_1 / "expected.json").read_text())
-    model = qf.load(VERSION_1 / f"{kind}.qf")
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_files_of_every_version_still_give_their_answers(version, kind, path):
+    folder = VERSION_1.with_name(f"v{version}")
+    expected = json.loads((folder / "expected.json").read_text())
+    model = reloaded(qf.load(folder / f"{kind}.qf"), path)
     for name, values in answers(kind, model, pd.DataFrame(expected["rows"])).items():
         assert_allclose(values, expected[kind][name], rtol=1e-9, atol=1e-12)
 
@@ -170,7 +173,7 @@ def test_any_changed_byte_or_cut_is_noticed(path):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"quorumfit model 2\nanything", "version 2 .* Upgrade"),
+        (b"quorumfit model 99\nanything", "version 99 .* Upgrade"),
         (pickle.dumps({"coef": 1}), "not a quorumfit model"),
         (b"a,b\n1,2\n", "not a quorumfit model"),
     ],

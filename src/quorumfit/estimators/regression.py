@@ -219,5 +219,7 @@ def _intervals(fit: RegressionFit, starts: Ints, width: float, block: Block) -> 
             rows = block.rows[start : start + size]
             levels = block.codes[rows].clip(0) + starts
             variances[start : start + size] = linear.variances(block.numbers[rows], levels)
-        margin = width * linear.unit * np.sqrt(variances.clip(0) + (fit.scale / linear.unit) ** 2)
+        margin = (
+            width * linear.unit * np.sqrt(variances.clip(0) + np.square(fit.scale / linear.unit))
+        )
         return np.column_stack([predicted - margin, predicted + margin])

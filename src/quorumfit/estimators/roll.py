@@ -46,15 +46,12 @@ def roll_notes(labels: list[Any], roll: list[Entry]) -> list[str]:
     if n_missing:
         n_rows = n_missing + sum(entry.rows for entry in roll)
         notes.append(f"Left out {n_missing:,} of {n_rows:,} rows for a missing or infinite value.")
-    for status, verb in (
-        ("rejected", "were rejected"),
-        ("failed", "failed"),
-        ("late", "were late"),
-    ):
+    for status in ("rejected", "failed", "late"):
         named = [
             f"{a} ({b.reason})" for a, b in zip(labels, roll, strict=True) if b.status == status
         ]
         if named:
+            verb = status if status == "failed" else f"{'were' if named[1:] else 'was'} {status}"
             more = f" and {len(named) - 3} more" if len(named) > 3 else ""
             notes.append(
                 f"{len(named)} of {len(roll)} shards {verb}: {', '.join(named[:3])}{more}."

@@ -1,6 +1,6 @@
 """Shared coordinates, free of units, in which every shard presents its rows to a model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -27,7 +27,31 @@ class Chunk:
     leverage: Floats  # squared distance of the numbers from their centre, in scales
 
     def take(self, rows: Any) -> "Chunk":
+        if not isinstance(rows, slice):
+            rows = rows.nonzero()[0] if rows.dtype == bool else rows
+            # For whole rows, `take` is several times as fast as indexing.
+            return Chunk(*(cells.take(rows, axis=0) for cells in vars(self).values()))
         return Chunk(*(cells[rows] for cells in vars(self).values()))
+
+
+def joined(pieces: Iterable[Chunk]) -> Iterator[Chunk]:
+    """Yield the same rows in chunks of the usual size."""
+    held: list[Chunk] = []
+    n_cells = 0
+    for piece in pieces:
+        held.append(piece)
+        n_cells += piece.z.size
+        if n_cells >= CHUNK_CELLS:
+            yield _concatenated(held)
+            held, n_cells = [], 0
+    if n_cells:
+        yield _concatenated(held)
+
+
+def _concatenated(pieces: list[Chunk]) -> Chunk:
+    if len(pieces) == 1:
+        return pieces[0]
+    return Chunk(*map(np.concatenate, zip(*(vars(one).values() for one in pieces), strict=True)))
 
 
 @dataclass(frozen=True)

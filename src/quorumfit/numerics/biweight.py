@@ -1,51 +1,92 @@
-"""Tukey's biweight on a chunk of residuals, and the census of them that tunes it."""
+"""Tukey's biweight on a chunk of rows, and the census of residuals that tunes it."""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from quorumfit.contracts import Floats
+from quorumfit.contracts import Floats, Ints
 from quorumfit.numerics.compiling import kernel
+from quorumfit.numerics.standardize import FAST_MATH
 
 #: A residual of u scales falls at N_BINS·u / (u + KNEE): finely near zero, and finite for any u.
 N_BINS = 48
 KNEE = 3.0
 #: Past this leverage, a billion scales out, a row is wild and its rounding excuses no more.
 FARTHEST_ROUNDING = 1e18
+#: A fitted value within this many of the target's own scales of its centre is an ordinary one.
+ORDINARY = 3.5
 
 
-@kernel(error_model="numpy")
+class Rule(NamedTuple):
+    """How residuals are weighed."""
+
+    scale: float
+    resolution: float  # the rounding error of a residual at the centre
+    reach: float  # in scales, beyond which a residual does not count
+    target_center: float
+
+
+@kernel(fastmath=FAST_MATH, error_model="numpy")
 def weigh(
-    residuals: Floats,
+    fitted: Floats,
+    y: Floats,
     leverage: Floats,
     weights: Floats,
-    scale: float,
-    resolution: float,
-    reach: float,
-    edges: Floats,
+    shells: Ints,
+    rule: Rule,
     trust: Floats,
-    soft: Floats,
-    slope: Floats,
+    rows: Floats,
     census: Floats,
 ) -> None:
-    """Set each row's weight ψ(r)/r and slope ψ′(r), and add it to the census.
+    """Fill `rows` with each row's r, ψ(r)/r, ψ(r), ψ′(r) and curvature, and add to the census.
 
-    A residual counts in units of `scale`, or of its rounding error, which is `resolution` at the
-    centre, and not at all beyond `reach`.
-    `edges` divide the rows into shells by leverage, each with its `trust` and its row of the
-    census. A row is shared between its two nearest bins, so the census is continuous in the data.
+    The curvature is ψ′, raised to where a Newton step is sure to descend. A residual counts in
+    scales, or in its rounding error if that is larger. Each shell has two entries in `trust` and
+    two rows of the census, the second for rows whose fitted value is ordinary. A row is shared
+    between its two nearest bins, so the census is continuous in the data.
     """
-    for i in range(len(residuals)):
+    residuals, soft, pulls, slopes, curvatures = rows[0], rows[1], rows[2], rows[3], rows[4]
+    scale, resolution, reach, center = rule
+    for i in range(len(y)):
+        residuals[i] = y[i] - fitted[i]
         rounding = resolution**2 * min(leverage[i], FARTHEST_ROUNDING) if weights[i] > 0 else 0.0
-        spread = np.sqrt(rounding) if rounding > scale**2 else scale
-        size = abs(residuals[i]) / spread
-        t = min(size / reach, 1.0) ** 2
-        soft[i] = weights[i] * (1 - t) ** 2
-        slope[i] = weights[i] * (1 - t) * (1 - 5 * t)
-        residual_bin = N_BINS - N_BINS * KNEE / (size + KNEE)
-        lower = min(int(residual_bin), N_BINS - 1)
-        shell = 0
-        while shell < len(edges) and leverage[i] > edges[shell]:
-            shell += 1
-        census[shell, lower] += weights[i] * (lower + 1 - residual_bin)
-        census[shell, lower + 1] += weights[i] * (residual_bin - lower)
-        soft[i] *= trust[shell]
-        slope[i] *= trust[shell]
+        size = abs(residuals[i]) / np.sqrt(max(rounding, scale**2))
+        slopes[i] = min(size / reach, 1.0) ** 2
+        curvatures[i] = N_BINS - N_BINS * KNEE / (size + KNEE)
+    for i in range(len(y)):
+        group = np.uintp(2 * shells[i] + (abs(fitted[i] - center) < ORDINARY))
+        lower = np.uintp(min(curvatures[i], N_BINS - 1))
+        above = weights[i] * (curvatures[i] - lower)
+        census[group, lower] += weights[i] - above
+        census[group, lower + np.uintp(1)] += above
+        soft[i] = weights[i] * trust[group]
+    for i in range(len(y)):
+        t, weight = slopes[i], soft[i]
+        soft[i], slopes[i] = weight * (1 - t) ** 2, weight * (1 - t) * (1 - 5 * t)
+        pulls[i], curvatures[i] = soft[i] * residuals[i], max(slopes[i], soft[i] / 2)
+
+
+@kernel(fastmath=FAST_MATH)
+def add_stranded(
+    z: Floats,
+    leverage: Floats,
+    weights: Floats,
+    residuals: Floats,
+    distant: float,
+    tolerance: float,
+    stranded: Floats,
+) -> None:
+    """Count the rows that have a squared cell above `distant`, and miss by more than `tolerance`.
+
+    For each column, `stranded[0]` gains the weight of such rows, less that of the distant ones
+    that fit. `stranded[1]` gains the rows themselves.
+    """
+    for i in range(len(z)):
+        if leverage[i] > distant:
+            weight = weights[i] if abs(residuals[i]) > tolerance else -weights[i]
+            is_distant = False
+            for j in range(z.shape[1]):
+                stranded[0, j] += weight * (z[i, j] ** 2 > distant)
+                is_distant |= z[i, j] ** 2 > distant
+            for j in range(z.shape[1] * (is_distant and weight > 0)):
+                stranded[1, j] += weight * z[i, j]

@@ -126,8 +126,6 @@ def shard_estimates(model: Any) -> Chart:
 def _shard_gaps(model: Any) -> tuple[str, list[Any], Any, Floats]:
     """Return the unit, the terms, the shards' positions, and each one's offset in each term."""
     fit, schema = model._fit, model.schema_
-    if kind_of(model) == "logistic":
-        raise NothingToPlot("A classifier keeps no estimates of its shards. Try outlier_share.")
     if kind_of(model) in ("pca", "covariance"):
         deviations = np.sqrt(fit.cloud.spreads) * fit.frame.scale
         gaps = (fit.shard_centers - fit.location) / deviations
@@ -135,11 +133,18 @@ def _shard_gaps(model: Any) -> tuple[str, list[Any], Any, Floats]:
         return "Centre minus the fused one, in deviations", names, fit.shard_positions, gaps
     # A shard that lacks a level has another baseline, so only slopes can be compared.
     terms = np.arange(int(bool(schema.categories)), 1 + len(schema.numbers))
-    terms = terms[fit.linear.free[terms] & fit.linear.estimable[terms]]
-    gaps = (fit.shard_thetas - fit.linear.theta)[:, terms] / (fit.scale or fit.linear.unit)
-    names = term_names(schema)
-    label = "Shift of a typical prediction, in scales"
-    return label, [names[term] for term in terms], np.arange(len(gaps)), gaps
+    linear = fit.linear if kind_of(model) == "regression" else fit.logits[0]
+    terms = terms[linear.free[terms] & linear.estimable[terms]]
+    names = np.array(term_names(schema), dtype=object)[terms].tolist()
+    if kind_of(model) == "regression":
+        gaps = (fit.shard_thetas - linear.theta)[:, terms] / (fit.scale or linear.unit)
+        return "Shift of a typical prediction, in scales", names, np.arange(len(gaps)), gaps
+    gaps = (fit.shard_thetas - [logit.theta for logit in fit.logits])[:, :, terms]
+    if len(fit.logits) > 1:
+        logits = [t.name for t in schema.targets] if len(schema.targets) > 1 else model.classes_
+        names = [f"{logit}: {name}" for logit in logits for name in names]
+    gaps = gaps.reshape(len(gaps), len(names))
+    return "Shift of a typical row's log odds", names, np.arange(len(gaps)), gaps
 
 
 def _residual(model: Any) -> _Measure:

@@ -12,6 +12,7 @@ from quorumfit.estimators.roll import Entry
 from quorumfit.outputs import Location
 from quorumfit.storage import container
 from quorumfit.storage.container import ModelFileError
+from quorumfit.storage.migrations import migrated
 from quorumfit.storage.shapes import check_shapes
 from quorumfit.storage.values import Reader, Writer
 
@@ -74,9 +75,9 @@ def load(path: Location) -> Any:
     ModelFileError
         If the file is no model, is damaged, or needs a newer quorumfit. It is a `ValueError`.
     """
-    text, payload = container.read(path)
+    version, text, payload = container.read(path)
     try:
-        return _restore(json.loads(text), Reader(payload))
+        return _restore(migrated(json.loads(text), version), Reader(payload))
     except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
         raise container.damaged(path, str(error)[:200].rstrip(".")) from error
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from quorumfit.outputs import Location, replacing
 
-VERSION = 1
+VERSION = 2
 _SIGNATURE = re.compile(rb"quorumfit model (\d{1,9})\r?\n")
 #: Parsed JSON takes many times its size. Ten thousand shards take about one megabyte.
 _MAX_HEADER_BYTES = 2**25
@@ -33,8 +33,8 @@ def write(path: Location, header: dict[str, Any], payload: Sequence[bytes]) -> N
         stream.write(body)
 
 
-def read(path: Location) -> tuple[bytes, memoryview]:
-    """Return the line of JSON and the bytes after it, once they have passed the checksum."""
+def read(path: Location) -> tuple[int, bytes, memoryview]:
+    """Return the version, the line of JSON and the bytes after it, if they pass the checksum."""
     with Path(path).expanduser().open("rb") as stream:
         signature = _SIGNATURE.fullmatch(stream.readline(32))
         if not signature:
@@ -53,7 +53,7 @@ def read(path: Location) -> tuple[bytes, memoryview]:
     end = body.find(b"\n", 0, _MAX_HEADER_BYTES + 1)
     if end < 0:
         raise damaged(path, "its description has no end")
-    return body[:end], memoryview(body)[end + 1 :]
+    return version, body[:end], memoryview(body)[end + 1 :]
 
 
 def damaged(path: Location, cause: str) -> ModelFileError:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from quorumfit.data.schema import Schema
-from quorumfit.models.linear.shells import GUARDED
 
 # One letter an axis. The schema fixes p (numeric columns), t (terms) and y (targets).
 # Any other letter need only mean one length throughout a file.
@@ -37,7 +36,14 @@ SHAPES: dict[str, dict[str, Any]] = {
     "logistic": {
         "logits": _LINEAR,
         "frame": _FRAME,
-        "estimate": {"parameters": "e", "shares": "c", "class_weights": "c", "trust": "h"},
+        "estimate": {
+            "parameters": "e",
+            "shares": "c",
+            "class_weights": "c",
+            "guard": {"bunches": "bt"},
+            "trust": "h",
+        },
+        "shard_thetas": "slt",
     },
 }
 
@@ -52,7 +58,8 @@ def check_shapes(kind: str, schema: Schema, fit: Any, n_shards: int) -> None:
         sizes["a"] = n_numbers
     if kind == "logistic":
         n_classes = _count_classes(schema, fit)
-        sizes |= {"c": n_classes, "e": (n_classes - 1) * n_terms + n_classes, "h": len(GUARDED)}
+        sizes |= {"c": n_classes, "e": (n_classes - 1) * n_terms + n_classes}
+        sizes |= {"h": fit.estimate.guard.n_shells, "l": len(fit.logits)}
     for name, array, axes in _arrays(fit, SHAPES[kind]):
         pairs = zip(axes, array.shape, strict=False)
         if array.ndim != len(axes) or any(sizes.setdefault(axis, n) != n for axis, n in pairs):

@@ -64,6 +64,9 @@ class Pool:
             return np.array(losses) / variances[accused]
 
         kept = jury.agreeing(measure, appeal)
+        if 2 * jury.size[kept].sum() < jury.size.sum():
+            # Most fitting rows cannot be in the wrong. Slices of rows sorted by y all pull apart.
+            kept = np.ones(len(kept), dtype=bool)
         if seeks_bloc:
             kept &= ~free._bloc(kept & (jury.size > jury.dof), jury.voice, variances)
         return kept, jury.offsets(measure(kept))

@@ -1,36 +1,112 @@
 """The leverage guard: how far out a row's numbers may lie before it must prove itself."""
 
+from dataclasses import dataclass
+from functools import cache, cached_property
+
 import numpy as np
 from scipy.special import chdtri
 
-from quorumfit.contracts import Floats, Ints
+from quorumfit.contracts import Flags, Floats, Ints
 from quorumfit.models.frame import Chunk
+from quorumfit.models.linear.bunches import HALFWAY, MOST_BUNCHES, agreed_bunches, find_bunches
+from quorumfit.models.linear.terms import Terms
 from quorumfit.models.screens import require, require_finite
+from quorumfit.numerics.compiling import kernel
 from quorumfit.numerics.quantiles import middle, sketch, weighted_median
 
 #: The edges of the shells into which rows are sorted by leverage, in units of the guard's limit.
-SHELL_EDGES = np.array([0.25, 0.5, 1, 2, 4, 16, 256])
-#: Roughly the largest leverage in each shell, and so the information in one of its rows.
-SHELL_TOPS = np.append(SHELL_EDGES, 1e12)
-#: Which shells lie within the guard.
-GUARDED = np.append(SHELL_EDGES <= 1, False)
+_EDGES = (0.25, 0.5, 1.0, 2.0, 4.0, 16.0, 256.0)
+#: The number of shells within the guard, and of all those that go by leverage.
+N_INNER, N_RADIAL = _EDGES.index(1) + 1, len(_EDGES) + 1
 _N_QUANTILES = 10
 
 
-def guard(sample: Chunk, enforce: bool) -> tuple[Chunk, Floats]:
-    """Return a sample's rows within its own guard, and quantiles of the leverage of all."""
-    leverage = np.sort(sample.leverage)
+@dataclass(frozen=True)
+class Guard:
+    """Sorts rows into shells: by leverage, and then one shell for each bunch."""
+
+    limit: float  # of leverage
+    bunches: Floats  # (n_bunches, n_terms): their axes
+
+    @property
+    def n_shells(self) -> int:
+        return N_RADIAL + len(self.bunches)
+
+    @cached_property
+    def inner(self) -> Flags:
+        """Which shells lie within the guard."""
+        return np.arange(self.n_shells) < N_INNER
+
+    @cached_property
+    def tops(self) -> Floats:
+        """Roughly the largest leverage in each shell, and so the information in one of its rows."""
+        return np.array([*_EDGES, 1e12, *[4.0] * len(self.bunches)])
+
+    def shells(self, terms: Terms, chunk: Chunk) -> Ints:
+        shells = np.empty(len(chunk.leverage), np.intp)
+        _by_leverage(chunk.leverage, self.limit, shells)
+        for shell, axis in enumerate(self.bunches, start=N_RADIAL):
+            along = terms.multiply(chunk, axis)
+            # A wild row lies far along any axis, and belongs by its leverage.
+            shells[(along > HALFWAY) & ((shells < N_INNER) | (along < 1 + HALFWAY))] = shell
+        return shells
+
+
+@kernel()
+def _by_leverage(leverage: Floats, limit: float, shells: Ints) -> None:
+    for i in range(len(leverage)):
+        shell = 0
+        for edge in _EDGES:
+            shell += leverage[i] > edge * limit
+        shells[i] = shell
+
+
+@dataclass(frozen=True)
+class Outskirts:
+    """What one shard's sample shows of how far out rows lie."""
+
+    leverage: Floats  # quantiles
+    mean: Floats  # of the design, over the rows within the limit, bunches included
+    bunches: Floats
+
+    def screen(self, n_terms: int, n_sampled: int, density: float) -> None:
+        require_finite(self.leverage, (min(n_sampled, _N_QUANTILES),), "leverage")
+        require(self.leverage.min(initial=0) >= 0, "its leverage is negative")
+        require(n_sampled > 0 or not density, "it claims weight without rows")
+        require(self.mean.shape == (n_terms,), "its mean has the wrong shape")
+        require_finite(self.bunches, (min(len(self.bunches), MOST_BUNCHES), n_terms), "bunches")
+        require(np.abs(self.mean).max() < 1e40, "its mean is absurd")
+        require(not len(self.bunches) or np.abs(self.bunches).max() < 1e40, "its axes are absurd")
+
+
+def inner_rows(
+    sample: Chunk, terms: Terms, tied: Flags, n_rows: float, *, enforce: bool, seek_bunches: bool
+) -> tuple[Chunk, Outskirts]:
+    """Return a sample's rows within its own guard. `n_rows` is that of the whole fit."""
+    leverage, mean, axes = np.sort(sample.leverage), np.zeros(len(terms)), list[Floats]()
     if enforce and len(leverage):
-        limit = _limit(float(middle(leverage)), sample.z.shape[1] - 1)
+        limit = _limit(float(middle(leverage)), len(tied))
         sample = sample.take(sample.leverage <= limit) if leverage[-1] > limit else sample
-    return sample, sketch(leverage, _N_QUANTILES)
+    if enforce and seek_bunches and len(leverage):
+        terms.add_transposed(sample, np.full(len(sample.z), 1 / len(sample.z)), mean)
+        sample, axes = find_bunches(sample, terms, tied, max(n_rows, len(leverage)))
+    bunches = np.array(axes).reshape(len(axes), len(terms))
+    return sample, Outskirts(sketch(leverage, _N_QUANTILES), mean, bunches)
 
 
-def screen_leverage(quantiles: Floats, n_sampled: int, density: float) -> None:
-    """Check what a shard reports of `guard`."""
-    require_finite(quantiles, (min(n_sampled, _N_QUANTILES),), "leverage")
-    require((quantiles >= 0).all(), "its leverage is negative")
-    require(n_sampled > 0 or not density, "it claims weight without rows")
+def agreed_guard(seen: list[Outskirts], say: Floats, gram: Floats, n_numbers: int) -> Guard:
+    """Return the guard for all shards. `gram` is any multiple of that of the fitted rows."""
+    limit = agreed_limit([own.leverage for own in seen], say, n_numbers)
+    axes = np.concatenate([own.bunches for own in seen])
+    if len(axes) == 0:
+        return Guard(limit, axes)
+    means = np.array([own.mean for own in seen])
+    # A shard that is itself far out must not move the mean by more than its rows move the count.
+    reach = np.sqrt(limit)
+    middlemost = weighted_median(means, say)
+    mean = say @ means.clip(middlemost - reach, middlemost + reach) / say.sum()
+    say_of_axes = np.repeat(say, [len(own.bunches) for own in seen])
+    return Guard(limit, agreed_bunches(axes, say_of_axes, mean, gram / max(gram[0, 0], 1e-300)))
 
 
 def agreed_limit(quantiles: list[Floats], say: Floats, n_numbers: int) -> float:
@@ -40,15 +116,16 @@ def agreed_limit(quantiles: list[Floats], say: Floats, n_numbers: int) -> float:
     return _limit(float(typical), n_numbers)
 
 
-def shell_of(leverage: Floats, limit: float) -> Ints:
-    return (leverage > limit * SHELL_EDGES[:, None]).sum(axis=0, dtype=np.int8).astype(np.intp)
-
-
 def _limit(median_leverage: float, n_numbers: int) -> float:
     """Return the leverage beyond which a row neither proposes nor votes.
 
     It is twice what one normal row in a thousand exceeds, and wider for features with long tails.
     A dummy adds at most one to a row's leverage, so dummies are spared.
     """
-    dof = max(n_numbers, 1)
-    return float(2 * chdtri(dof, 1e-3) * max(1, median_leverage / chdtri(dof, 0.5)))
+    rare, median = _normal_leverages(max(n_numbers, 1))
+    return 2 * rare * max(1, median_leverage / median)
+
+
+@cache
+def _normal_leverages(n_numbers: int) -> list[float]:
+    return chdtri(n_numbers, [1e-3, 0.5]).tolist()

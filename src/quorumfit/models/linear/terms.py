@@ -58,6 +58,10 @@ class Terms:
     def __len__(self) -> int:
         return len(self.ridge)
 
+    def has_rare(self, frame: Frame) -> bool:
+        """Say whether there are levels or dummies, whose rows can all be set aside together."""
+        return bool(self.levels or np.count_nonzero(frame.tied))
+
     def multiply(self, chunk: Chunk, theta: Floats) -> Floats:
         """Return design @ theta."""
         out = np.empty(len(chunk.z))

@@ -8,10 +8,11 @@ from quorumfit.contracts import Floats
 from quorumfit.models.linear.terms import Factor
 from quorumfit.models.logistic.head import Head
 from quorumfit.models.logistic.problem import Problem
+from quorumfit.numerics.anderson import Anderson
 
 #: The chi-square with which noise enters the model, and that below which it leaves. Where the
 #: signal is weak, noise and steepness cannot be told apart, and a plain fit is the right one.
-_ENTERS, _LEAVES = 20.0, 12.0
+_ENTERS, _LEAVES = 13.0, 6.0
 _MAX_SWITCHES = 3
 _MOST_NOISE = 0.9
 
@@ -20,24 +21,35 @@ class Ascent:
     """Takes one head's steps."""
 
     def __init__(self, problem: Problem, head: Head, start: Floats) -> None:
-        self._head, self._max_outliers = head, problem.max_outliers
+        self.head, self._max_outliers = head, problem.max_outliers
         self._least = np.full(head.n_classes, problem.least_noise)
         self.is_noisy = bool(head.noise(start).any())
         self._n_switches = 0 if problem.can_fit_noise(head) else _MAX_SWITCHES
         self.may_lose = False  # whether the latest step gave up noise, and so some likelihood
         self.factor: Factor | None = None  # of the latest step
+        self._anderson = Anderson()
 
     def floored(self, parameters: Floats) -> Floats:
         parameters = parameters.copy()
-        noise = self._head.noise(parameters)
+        noise = self.head.noise(parameters)
         np.maximum(noise, self._least, out=noise)
         return parameters
 
     def step(
-        self, parameters: Floats, score: Floats, information: Floats, shares: Floats, unit: float
+        self,
+        parameters: Floats,
+        score: Floats,
+        information: Floats,
+        shares: Floats,
+        unit: float,
+        is_steady: bool,
     ) -> Floats:
-        """Return the next step. `unit` is the weight of one row."""
-        ridge, noise = self._head.whole.ridge, self._head.noise(parameters)
+        """Return the next step.
+
+        `unit` is the weight of one row. `is_steady` says that the last step was a short one, on
+        the same rows.
+        """
+        ridge, noise = self.head.whole.ridge, self.head.noise(parameters)
         solve = partial(self._bounded, noise, score - ridge * parameters, information)
         # No more than max_outliers of the labels of a class may be wrong, however rare it is.
         most = np.minimum(self._max_outliers * shares / (1 - shares + 1e-12), _MOST_NOISE * shares)
@@ -50,13 +62,20 @@ class Ascent:
         most = np.minimum(most, 2 * noise + 0.05 * shares) * self.is_noisy
         self.may_lose = bool((noise > np.maximum(most, self._least)).any())
         step, self.factor = solve(most)
+        if not (self.is_noisy and is_steady):
+            self._anderson.reset()
+            return step
+        # Unless the noise is just as the model has it, scoring zigzags in noise and steepness.
+        step = self._anderson.improve(parameters, step, information + np.diag(ridge))
+        ahead = self.head.noise(step)
+        ahead[:] = np.clip(noise + ahead, self._least, np.maximum(most, self._least)) - noise
         return step
 
     def _bounded(
         self, noise: Floats, score: Floats, information: Floats, most: Floats
     ) -> tuple[Floats, Factor]:
         """Solve for the step, pinning each class's noise that would leave its bounds."""
-        head, loose, most = self._head, most > self._least, np.maximum(most, self._least)
+        head, loose, most = self.head, most > self._least, np.maximum(most, self._least)
         target = self._least.copy()
         while True:
             pinned = np.zeros(head.size)

@@ -38,6 +38,11 @@ class Head:
         return class_basis(self.n_classes)
 
     @property
+    def shown(self) -> Floats:
+        """The logits that the user sees, per unit of each predictor."""
+        return np.ones((1, 1)) if self.n_classes == 2 else self.basis
+
+    @property
     def size(self) -> int:
         return (self.n_classes - 1) * len(self.terms) + self.n_classes
 
@@ -57,9 +62,11 @@ class Head:
         """Return the parameters that predict these class shares for every row, without noise."""
         parameters = np.zeros(self.size)
         if 0 in self.terms.natural:
-            logits = np.log(shares) @ self.basis / (self.basis[:, 0] @ self.basis[:, 0])
-            self.thetas(parameters)[:, 0] = logits
+            self.thetas(parameters)[:, 0] = self.predictors_for(shares)
         return parameters
+
+    def predictors_for(self, shares: Floats) -> Floats:
+        return np.log(shares) @ self.basis / (self.basis[:, 0] @ self.basis[:, 0])
 
     @cached_property
     def whole(self) -> Terms:

@@ -7,7 +7,7 @@ import numpy as np
 
 from quorumfit.contracts import Answers, Layout, Outcome
 from quorumfit.models.linear.fusion import voices
-from quorumfit.models.linear.shells import GUARDED, agreed_limit
+from quorumfit.models.linear.shells import agreed_guard
 from quorumfit.models.linear.terms import Terms, weighted_sum
 from quorumfit.models.logistic import result
 from quorumfit.models.logistic.head import Head
@@ -77,7 +77,7 @@ class LogisticModel:
     def nominate(self, proposals: Answers[Proposal]) -> Vote:
         self._read(proposals)
         candidates = self._proposals.candidates(self._settings.fusion)
-        self._vote = Vote(self._problem, candidates, self._proposals.shares, self._limit)
+        self._vote = Vote(self._problem, candidates, self._proposals.shares, self._guard)
         return self._vote
 
     def elect(self, ballots: Answers[Ballot]) -> Summarize:
@@ -92,6 +92,7 @@ class LogisticModel:
         assert self._refinement is not None
         unsettled = self._refinement.advance(summaries)
         self._estimate = self._refinement.estimate
+        self._problem = self._refinement.problem
         return self._refinement.question if unsettled else None
 
     def audit(self, with_mask: bool) -> Audit:
@@ -107,20 +108,27 @@ class LogisticModel:
             [a.factor for a in refinement.ascents] if refinement else [None] * len(self._n_classes)
         )
         kept = [account for shard, account in accounts.items() if shard not in reasons]
-        fit = result.conclude(self._problem, self._estimate, kept or audits.values, factors)
+        fit = result.conclude(
+            self._problem, self._estimate, kept or audits.values, factors, self._shard_thetas
+        )
         tallies = {j: a.tally_if_rejected if j in reasons else a.tally for j, a in accounts.items()}
         return Outcome(fit, tallies, reasons)
 
     def _read(self, proposals: Answers[Proposal]) -> None:
         say = credited(proposals)
-        heard = [proposals.values[j] for j in np.flatnonzero(say)]
+        shards = np.array(proposals.shards)[say > 0]
+        heard, say = [proposals.values[j] for j in np.flatnonzero(say)], say[say > 0]
         grams = np.array([proposal.gram for proposal in heard])
-        self._problem = self._problem.with_prior(weighted_sum(voices(grams, say[say > 0]), grams))
-        self._proposals = Proposals(self._problem, heard, say[say > 0])
-        leverages = [proposal.leverage for proposal in heard]
-        self._limit = agreed_limit(leverages, say[say > 0], self._layout.n_numbers)
+        gram = weighted_sum(voices(grams, say), grams)
+        self._problem = self._problem.with_prior(gram)
+        self._proposals = Proposals(self._problem, heard, say)
+        own = self._proposals.own_logits()
+        self._shard_thetas = np.full((self._n_shards, *own.shape[1:]), np.nan)
+        self._shard_thetas[shards] = own
+        outskirts = [proposal.outskirts for proposal in heard]
+        self._guard = agreed_guard(outskirts, say, gram, self._layout.n_numbers)
 
     def _start(self, parameters: PerHead, guarded: bool) -> Estimate:
-        shares = self._proposals.shares
-        trust = GUARDED * 1.0 if guarded else np.ones(len(GUARDED))
-        return Estimate(parameters, shares, tuple(map(np.ones_like, shares)), self._limit, trust)
+        shares, guard = self._proposals.shares, self._guard
+        trust = np.where(guard.inner | (not guarded), 1.0, 0.0)
+        return Estimate(parameters, shares, tuple(map(np.ones_like, shares)), guard, trust)

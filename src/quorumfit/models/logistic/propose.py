@@ -6,7 +6,7 @@ import numpy as np
 
 from quorumfit.contracts import Floats, Shard
 from quorumfit.models.frame import Chunk
-from quorumfit.models.linear.shells import guard, screen_leverage
+from quorumfit.models.linear.shells import Outskirts, inner_rows
 from quorumfit.models.linear.terms import mirror
 from quorumfit.models.logistic.head import Derivatives, Head
 from quorumfit.models.logistic.problem import PerHead, Problem, shares_of
@@ -24,7 +24,7 @@ class Proposal:
     parameters: PerHead
     class_sums: PerHead  # (n_classes, n_terms): the design summed by class, per sampled row
     gram: Floats  # per sampled row
-    leverage: Floats  # quantiles
+    outskirts: Outskirts
     n_sampled: int
     density: float
 
@@ -37,10 +37,17 @@ class Propose:
     tolerance: float  # the squared step, in standard errors, at which a shard stops
 
     def __call__(self, shard: Shard) -> Proposal:
-        problem, terms = self.problem, self.problem.heads[0].terms
+        problem, terms = self.problem, self.problem.terms
         sample, density = problem.sampler.draw(shard, problem.frame)
         n_sampled = len(sample.z)
-        sample, leverage = guard(sample, problem.max_outliers > 0)
+        sample, outskirts = inner_rows(
+            sample,
+            terms,
+            problem.frame.tied,
+            problem.n_rows,
+            enforce=problem.max_outliers > 0,
+            seek_bunches=True,
+        )
         per_row = np.full(len(sample.z), 1 / max(n_sampled, 1))
         gram = np.zeros((len(terms), len(terms)))
         terms.add_gram(sample, per_row, gram)
@@ -50,7 +57,7 @@ class Propose:
             terms.add_transposed_many(sample, members * per_row, sums)
         gram = mirror(gram)
         parameters = tuple(self._fit(head, sample) for head in problem.with_prior(gram).heads)
-        return Proposal(parameters, class_sums, gram, leverage, n_sampled, density)
+        return Proposal(parameters, class_sums, gram, outskirts, n_sampled, density)
 
     def _fit(self, head: Head, sample: Chunk) -> Floats:
         """Take Newton steps, each halved until it gains."""
@@ -80,7 +87,7 @@ class Propose:
     def screen(self, answer: Proposal, n_rows: int | None) -> None:
         heads = self.problem.heads
         self.problem.sampler.screen(answer.density)
-        screen_leverage(answer.leverage, answer.n_sampled, answer.density)
+        answer.outskirts.screen(len(heads[0].terms), answer.n_sampled, answer.density)
         require_gram(answer.gram, len(heads[0].terms))
         require(answer.gram[0, 0] <= 1 + 1e-9, "its Gram matrix counts too many rows")
         for head, parameters, sums in zip(heads, answer.parameters, answer.class_sums, strict=True):

@@ -7,9 +7,9 @@ from operator import is_not
 import numpy as np
 
 from quorumfit.contracts import Answers, Floats
-from quorumfit.models.linear.shells import SHELL_TOPS
 from quorumfit.models.logistic import verdict
 from quorumfit.models.logistic.ascent import Ascent
+from quorumfit.models.logistic.orphans import adopt
 from quorumfit.models.logistic.problem import PerHead, Problem, shares_of
 from quorumfit.models.logistic.sums import Estimate, Summarize, Summary
 from quorumfit.models.sampling import capped
@@ -19,6 +19,8 @@ _VERDICT_ROUND = 5
 #: The vote may side with a clean minority of the shards, but not with one smaller than this.
 _LEAST_SAY = 0.3
 _MAX_RETREATS = 6
+#: The prior settles in the first steps, or separable classes would weaken it without end.
+_RELAXING_STEPS = 2
 #: The log-likelihood that a step may lose when it drops noise that was not shown.
 _GIVEN_UP_WITH_NOISE = 10.0
 
@@ -29,7 +31,7 @@ class Refinement:
     def __init__(
         self, problem: Problem, start: Estimate, class_weights: PerHead | None, n_shards: int
     ) -> None:
-        self._problem, self._class_weights, self._n_shards = problem, class_weights, n_shards
+        self.problem, self._class_weights, self._n_shards = problem, class_weights, n_shards
         self._is_robust = problem.max_outliers > 0
         self.ascents = list(map(partial(Ascent, problem), problem.heads, start.parameters))
         pairs = zip(self.ascents, start.parameters, strict=True)
@@ -38,17 +40,18 @@ class Refinement:
         self.reasons: dict[int, str] = {}
         self._n_steps = self._n_retreats = 0
         self._last_move = 0.0
-        self._unit = min(problem.sampler.layout.max_weight, 1.0)  # the weight of one row
+        self._seeks_orphans = self._are_on_trial = False
+        self._unit = problem.row_weight
         self._before: tuple[Estimate, dict[int, Summary]] | None = None
 
     @property
     def question(self) -> Summarize:
-        return Summarize(self._problem, self.estimate)
+        return Summarize(self.problem, self.estimate, self._seeks_orphans)
 
     def advance(self, answers: Answers[Summary]) -> bool:
         """Take a step, or take half of the last one back. Return whether to go on."""
         old, heard = self.estimate, dict(zip(answers.shards, answers.values, strict=True))
-        if self._retreated(heard):
+        if self._tried_orphans(heard) or self._retreated(heard):
             return True
         self._n_steps += 1
         weights = np.array([summary.shell_weights.sum() for summary in answers.values])
@@ -63,14 +66,19 @@ class Refinement:
             trust = np.minimum(trust, old.trust)
         self.estimate = self._weighted(replace(old, parameters=parameters, trust=trust), shares)
         self._before = old, heard
-        information = sum(summary.shell_weights for summary in kept) * SHELL_TOPS
+        self.problem = replace(self.problem, heads=tuple(one.head for one in self.ascents))
+        shell_weights = np.sum([summary.shell_weights for summary in kept], axis=0)
+        if self._n_steps == 1 and self.problem.terms.has_rare(self.problem.frame):
+            self._seeks_orphans = bool(shell_weights @ (1 - trust))
+        information = shell_weights * old.guard.tops
         is_regrouped = np.abs(trust - old.trust) @ information > 0.003 * old.trust @ information
         ratio = min(move / self._last_move, 1.0) if self._last_move else 1.0
-        if not any(ascent.is_noisy for ascent in self.ascents):
-            ratio *= min(2 * ratio, 1.0)  # Without noise these are Newton's steps, which square it.
+        is_newton = not any(ascent.is_noisy for ascent in self.ascents)
+        if is_newton:
+            ratio *= min(2 * ratio, 1.0)  # Each step squares the error.
         self._last_move = 0.0 if is_regrouped or rejected != set(self.reasons) else move
         # A thirtieth of a standard error; a lone shard's rounds are cheap, so it goes further.
-        tolerance = 1e-9 if self._n_shards == 1 else 0.033
+        tolerance = 0.033 if self._n_shards > 1 else 1e-6 if is_newton else 0.003
         return bool(is_regrouped or self._n_steps == 1 or move * ratio > tolerance)
 
     def _step(self, kept: list[Summary], unit: float) -> tuple[PerHead, PerHead, float]:
@@ -83,11 +91,12 @@ class Refinement:
             )
             shares.append(shares_of(totals, 1e-9 * unit))
             weighted = shares_of(shares[h] * self.estimate.class_weights[h], 1e-12)
-            step = ascent.step(own, score, information, weighted, unit)
+            if self._n_steps <= _RELAXING_STEPS:
+                ascent.head = self.problem.relaxed(ascent.head, own, score, information)
+            is_steady = self._n_steps > _RELAXING_STEPS and 0 < self._last_move < 1
+            step = ascent.step(own, score, information, weighted, unit, is_steady)
             parameters.append(own + step)
-            squares += float(
-                step @ information @ step + self._problem.heads[h].whole.ridge @ step**2
-            )
+            squares += float(step @ information @ step + ascent.head.whole.ridge @ step**2)
             n_free += len(step)
         return tuple(parameters), tuple(shares), float(np.sqrt(max(squares, 0) / n_free / unit))
 
@@ -109,6 +118,24 @@ class Refinement:
             if shard not in heard and shard not in self.reasons and self._last_move < 3
         ]
 
+    def _tried_orphans(self, heard: dict[int, Summary]) -> bool:
+        """Put any orphans on trial, or turn them out again. Return whether either happened."""
+        old = self.estimate
+        kept = [one for shard, one in heard.items() if shard not in self.reasons]
+        seeks, are_on_trial = self._seeks_orphans, self._are_on_trial
+        self._seeks_orphans = self._are_on_trial = False
+        if are_on_trial and kept and not verdict.shell_trust(kept, self._unit)[-1]:
+            self.estimate = replace(old, trust=np.append(old.trust[:-1], 0))
+            return True
+        strays = [one.strays for one in kept if one.strays]
+        if not (seeks and strays and (adopted := adopt(self.problem, old.parameters, strays))):
+            return False
+        guard = replace(old.guard, bunches=np.vstack([old.guard.bunches, adopted[1]]))
+        trust = np.append(old.trust, 1)
+        self.estimate = replace(old, parameters=adopted[0], guard=guard, trust=trust)
+        self._before, self._last_move, self._are_on_trial = None, 0.0, True
+        return True
+
     def _retreated(self, heard: dict[int, Summary]) -> bool:
         """Take back half of the last step of each head that lost likelihood by it, if any did."""
         if self._before is None or 0 < self._last_move < 0.03 or self._n_retreats >= _MAX_RETREATS:
@@ -117,7 +144,7 @@ class Refinement:
         (then, summaries), now = self._before, self.estimate
         common = [shard for shard in summaries if shard in heard and shard not in self.reasons]
         parameters = list(now.parameters)
-        for h, head in enumerate(self._problem.heads if common else ()):
+        for h, head in enumerate(self.problem.heads if common else ()):
             totals = sum(summaries[j].class_totals[h] for j in common) * then.class_weights[h]
             before, after = (
                 sum(sums[j].gains[h] for j in common) @ then.trust
@@ -139,7 +166,7 @@ class Refinement:
         worse = verdict.worse_than_chance(summaries, estimate.trust, unit)
         if say @ ~worse < _LEAST_SAY * say.sum():
             worse[:] = False
-        pulls = [verdict.Pulls(head, estimate, summaries) for head in self._problem.heads]
+        pulls = [verdict.Pulls(head, estimate, summaries) for head in self.problem.heads]
         row_weight = say.sum() / max(sum(summary.n_rows for summary in summaries), 1)
         kept = verdict.agreeing(pulls, say, ~worse, max(row_weight, unit))
         for shard, is_worse, is_kept in zip(answers.shards, worse, kept, strict=True):

@@ -10,7 +10,6 @@ from quorumfit.contracts import Block, Flags, Floats
 from quorumfit.models.frame import Frame
 from quorumfit.models.linear.fit import LinearFit
 from quorumfit.models.linear.sandwich import cluster_covariance
-from quorumfit.models.linear.shells import shell_of
 from quorumfit.models.linear.terms import Factor, Terms
 from quorumfit.models.logistic.head import Head
 from quorumfit.models.logistic.problem import Problem
@@ -24,6 +23,7 @@ class LogisticFit:
     logits: tuple[LinearFit, ...]  # one for a target of two classes, and one a class otherwise
     frame: Frame
     estimate: Estimate
+    shard_thetas: Floats  # (n_shards, n_logits, n_terms): each one's own fit, or NaN
 
     def doubts(self, terms: Terms, block: Block, suspect: bool = False) -> Floats:
         """Return, for each row, the highest chance that one of its labels is wrong.
@@ -33,7 +33,7 @@ class LogisticFit:
         heads = [Head(h, len(shares), terms) for h, shares in enumerate(self.estimate.shares)]
         pieces = [np.empty(0)]
         for chunk in self.frame.split(block):
-            shells = shell_of(chunk.leverage, self.estimate.limit)
+            shells = self.estimate.guard.shells(terms, chunk)
             doubts = np.zeros(len(shells))
             for head, parameters in zip(heads, self.estimate.parameters, strict=True):
                 labels, chances = (
@@ -48,7 +48,11 @@ class LogisticFit:
 
 
 def conclude(
-    problem: Problem, estimate: Estimate, accounts: list[Account], factors: Sequence[Factor | None]
+    problem: Problem,
+    estimate: Estimate,
+    accounts: list[Account],
+    factors: Sequence[Factor | None],
+    shard_thetas: Floats,
 ) -> LogisticFit:
     """Pool the kept shards' accounts. A factor is the information of a head's last step."""
     totals = np.sum([account.totals for account in accounts], axis=0)
@@ -65,7 +69,7 @@ def conclude(
         covariances = (by_row, cluster_covariance(inverse, scores))
         free = np.isin(np.arange(len(totals)), head.terms.natural)
         estimable: Flags = free & seen & (inverse.diagonal()[: len(totals)] > 0)
-        for mix in np.ones((1, 1)) if head.n_classes == 2 else head.basis:
+        for mix in head.shown:
             by_rows, by_shards = (_mixed(head, mix, matrix) for matrix in covariances)
             logit = LinearFit(
                 origin=problem.frame.origin,
@@ -81,7 +85,7 @@ def conclude(
                 n_clusters=len(scores),
             )
             logits.append(logit)
-    return LogisticFit(tuple(logits), problem.frame, estimate)
+    return LogisticFit(tuple(logits), problem.frame, estimate, shard_thetas)
 
 
 def _mixed(head: Head, mix: Floats, covariance: Floats) -> Floats:

@@ -6,8 +6,9 @@ import numpy as np
 
 from quorumfit.contracts import Floats, Ints, Shard, Tally
 from quorumfit.models.frame import Chunk
-from quorumfit.models.linear.shells import GUARDED, shell_of
+from quorumfit.models.linear.shells import Guard
 from quorumfit.models.logistic.head import Derivatives, Head
+from quorumfit.models.logistic.orphans import Strays
 from quorumfit.models.logistic.problem import PerHead, Problem, wrong_label_chance
 from quorumfit.models.screens import (
     require,
@@ -29,8 +30,8 @@ class Estimate:
     parameters: PerHead
     shares: PerHead  # of the classes: the forecast that knows nothing
     class_weights: PerHead
-    limit: float  # of the leverage guard
-    trust: Floats  # 0 or 1 for each shell of leverage
+    guard: Guard
+    trust: Floats  # 0 or 1 for each of the guard's shells
 
     def row_weights(self, head: Head, chunk: Chunk) -> Floats:
         weights = self.class_weights[head.column]
@@ -62,6 +63,7 @@ class Summary:
     shell_weights: Floats
     gains: Floats  # (n_heads, n_shells): the log-likelihood beyond that of the class shares
     n_rows: int  # complete, with a positive weight
+    strays: Strays | None
 
 
 @dataclass(frozen=True)
@@ -70,15 +72,19 @@ class Summarize:
 
     problem: Problem
     estimate: Estimate
+    with_strays: bool
 
     def __call__(self, shard: Shard) -> Summary:
-        problem, estimate, n_shells = self.problem, self.estimate, len(GUARDED)
+        problem, estimate, n_shells = self.problem, self.estimate, len(self.estimate.trust)
         sums = _derivatives(problem, estimate, observed=False)
         totals = tuple(np.zeros(head.n_classes) for head in problem.heads)
         shell_weights, gains, n_rows = np.zeros(n_shells), np.zeros((len(sums), n_shells)), 0
+        strays = Strays.none(problem) if self.with_strays else None
         for chunk in problem.frame.chunks(shard):
-            shells = shell_of(chunk.leverage, estimate.limit)
+            shells = estimate.guard.shells(problem.terms, chunk)
             trust = estimate.trust[shells]
+            if strays:
+                strays.add(problem, estimate.parameters, chunk, trust)
             n_rows += int(np.count_nonzero(chunk.weights > 0))
             shell_weights += np.bincount(shells, chunk.weights, n_shells)
             for h, head in enumerate(problem.heads):
@@ -87,15 +93,18 @@ class Summarize:
                 gains[h] += np.bincount(shells, weights * np.log(odds), n_shells)
                 totals[h][:] += np.bincount(labels, chunk.weights * trust, head.n_classes)
         scores, informations = zip(*((one.score(), one.information()) for one in sums), strict=True)
-        return Summary(scores, informations, totals, shell_weights, gains, n_rows)
+        return Summary(scores, informations, totals, shell_weights, gains, n_rows, strays)
 
     def screen(self, answer: Summary, n_rows: int | None) -> None:
         heads, estimate, weights = self.problem.heads, self.estimate, answer.shell_weights
-        require_finite(weights, GUARDED.shape, "count of rows")
-        require_finite(answer.gains, (len(heads), len(GUARDED)), "likelihood")
+        require_finite(weights, estimate.trust.shape, "count of rows")
+        require_finite(answer.gains, (len(heads), len(weights)), "likelihood")
         require(weights.min() >= 0, "it has a negative count")
         require_weight(weights.sum(), answer.n_rows, n_rows, self.problem.sampler.layout)
         _screen_derivatives(heads, answer.scores, answer.informations)
+        if self.with_strays:
+            assert answer.strays is not None
+            answer.strays.screen(self.problem, weights.sum())
         for h, totals in enumerate(answer.class_totals):
             trusted, heaviest = weights @ estimate.trust, estimate.class_weights[h].max()
             adds_up = totals.min() >= 0 and abs(totals.sum() - trusted) <= 1e-9 * trusted
@@ -127,11 +136,11 @@ class Audit:
     with_mask: bool
 
     def __call__(self, shard: Shard) -> Account:
-        problem, estimate, terms = self.problem, self.estimate, self.problem.heads[0].terms
+        problem, estimate, terms = self.problem, self.estimate, self.problem.terms
         sums = _derivatives(problem, estimate, observed=True)
         talliers, totals = (Tallier(self.with_mask), Tallier(self.with_mask)), np.zeros(len(terms))
         for chunk in problem.frame.chunks(shard):
-            shells = shell_of(chunk.leverage, estimate.limit)
+            shells = estimate.guard.shells(problem.terms, chunk)
             terms.add_transposed(chunk, chunk.weights, totals)
             doubts = np.zeros((2, len(shells)))
             for head, one in zip(problem.heads, sums, strict=True):

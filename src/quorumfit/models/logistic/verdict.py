@@ -4,6 +4,7 @@ import numpy as np
 
 from quorumfit.contracts import Flags, Floats
 from quorumfit.models.consensus import Jury
+from quorumfit.models.linear.shells import N_RADIAL
 from quorumfit.models.linear.terms import stretch, weighted_sum
 from quorumfit.models.logistic.head import Head
 from quorumfit.models.logistic.problem import shares_of
@@ -18,10 +19,14 @@ _OTHER_MIX = 2.0
 
 
 def shell_trust(summaries: list[Summary], row_weight: float) -> Floats:
-    """Trust the shells whose labels the fit foretells about as well as the innermost one's."""
+    """Trust the shells whose labels the fit foretells about as well as the innermost one's.
+
+    A bunch may lie where the classes mix, so it need only be foretold no worse than by chance.
+    """
     gains = np.sum([summary.gains.mean(axis=0) for summary in summaries], axis=0) / row_weight
     n_rows = np.sum([summary.shell_weights for summary in summaries], axis=0) / row_weight
-    usual = 0.8 * max(gains[0], 0) / max(n_rows[0], 1) - _SLACK_A_ROW
+    usual = np.full(len(gains), 0.8 * max(gains[0], 0) / max(n_rows[0], 1) - _SLACK_A_ROW)
+    usual[N_RADIAL:] = -_DEFICIT_A_ROW
     trusted = gains >= usual * n_rows - _DEFICIT_OF_A_SHELL - 2 * np.sqrt(n_rows)
     trusted[0] = True
     return trusted.astype(np.float64)

@@ -10,6 +10,7 @@ import numpy as np
 
 from quorumfit.contracts import Answers, Floats, Shard
 from quorumfit.models.linear.fusion import Estimates
+from quorumfit.models.linear.shells import N_INNER, Guard
 from quorumfit.models.linear.terms import weighted_sum
 from quorumfit.models.logistic.head import Head
 from quorumfit.models.logistic.problem import PerHead, Problem, shares_of
@@ -69,6 +70,14 @@ class Proposals:
             *(self._heard[j].parameters for j in chosen),
         ]
 
+    def own_logits(self) -> Floats:
+        """Return each shard's thetas as the user sees them; NaN where it has one class only."""
+        logits = []
+        for head in self._problem.heads:
+            thetas = np.array([head.thetas(own.parameters[head.column]) for own in self._heard])
+            logits.append(np.where(self._able(head)[:, None, None], head.shown @ thetas, np.nan))
+        return np.concatenate(logits, axis=1)
+
     def _sums(self, head: Head) -> Floats:
         return np.array([proposal.class_sums[head.column] for proposal in self._heard])
 
@@ -109,11 +118,12 @@ class Vote:
     problem: Problem
     candidates: list[PerHead]
     shares: PerHead
-    limit: float  # of leverage
+    guard: Guard
 
     def __call__(self, shard: Shard) -> Ballot:
         sample, density = self.problem.sampler.draw(shard, self.problem.frame)
-        n_sampled, sample = len(sample.z), sample.take(sample.leverage <= self.limit)
+        shells = self.guard.shells(self.problem.terms, sample)
+        n_sampled, sample = len(shells), sample.take(shells < N_INNER)
         n_rows, n_heads = len(sample.z), len(self.problem.heads)
         losses = np.zeros((len(self.candidates), len(_STEEPNESS), len(_NOISE)))
         baseline, leads = 0.0, np.zeros(len(self.candidates))

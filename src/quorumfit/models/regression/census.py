@@ -20,6 +20,10 @@ _NARROW_REACH = 3.2
 _CROSSING = (0.004, 0.008)
 # A shell is trusted fully, or not at all, when chance explains these shares of its fitting rows.
 _TRUSTED, _DISTRUSTED = 0.25, 0.6
+# The share of a shell's rows that fit, over that share among all rows.
+_MOSTLY_MISSING, _MOSTLY_FITTING = 0.4, 0.7
+#: A distrusted row keeps a hundredth of a central row's say, for a level that has no other rows.
+_WHISPER = 0.0025
 _WIDE_BAND = 14.0
 _WIDE_EDGES = (INLIER_WINDOW, INLIER_WINDOW + _WIDE_BAND, INLIER_WINDOW + 2 * _WIDE_BAND)
 
@@ -48,20 +52,33 @@ def _below(counts: Floats) -> Floats:
     return below
 
 
-def shell_trust(census: Floats, row_weight: float) -> Floats:
-    """Trust each shell of leverage as far as its rows fit by more than chance.
+def shell_trust(census: Floats, tops: Floats, row_weight: float) -> Floats:
+    """Trust each shell as far as its rows fit by more than chance.
 
-    Far rows that follow the model then count, and those that merely cross its path do not.
+    Far rows that follow the model then count, and those that merely cross its path do not. Where
+    most of a shell misses, its cells are often wrong. Such a cell also fits if its column has no
+    effect, so there only a row that foretells an unusual response proves anything.
     """
-    trust = np.ones(len(census))
-    for shell, below in enumerate(_below(census)[1:], start=1):
+    trust, shells = [1.0, 1.0], _below(census[0::2] + census[1::2])
+    totals = shells[:, -1] + (census[0::2, -1] + census[1::2, -1]) / 2
+    usual = interpolate(INLIER_WINDOW, SIZES, shells.sum(axis=0)) / totals.sum()
+    for below, total, top in zip(shells[1:], totals[1:].tolist(), tops[1:].tolist(), strict=True):
+        if total == 0:
+            trust += [1.0, 1.0]
+            continue
         inside, *outside = (interpolate(edge, SIZES, below) for edge in _WIDE_EDGES)
         # A shell of few rows can leave a narrow band empty by luck, but not a wide one.
         widely = min(outside[0] - inside, outside[1] - outside[0]) / _WIDE_BAND
         chance = max(chance_density(SIZES, below, 1.0), widely) * INLIER_WINDOW
-        share = chance / (inside + row_weight / 2)
-        trust[shell] = min(max((_DISTRUSTED - share) / (_DISTRUSTED - _TRUSTED), 0), 1)
-    return trust
+        beyond_chance = _ramp(chance / (inside + row_weight / 2), _DISTRUSTED, _TRUSTED)
+        fitting = (inside + 2 * row_weight) / (total + 2 * row_weight)
+        mostly_fits = _ramp(fitting, usual * _MOSTLY_MISSING, usual * _MOSTLY_FITTING)
+        trust += [max(share * beyond_chance, _WHISPER / top) for share in (1, mostly_fits)]
+    return np.array(trust)
+
+
+def _ramp(value: float, zero: float, one: float) -> float:
+    return min(max((value - zero) / (one - zero or 1), 0.0), 1.0)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from quorumfit.models.consensus import Jury
 from quorumfit.models.linear.pool import Pool
 from quorumfit.models.linear.terms import Terms
 from quorumfit.models.regression.census import SIZES, weights_of_bins
-from quorumfit.models.regression.sums import CENSUS_SHAPE, Estimate, Summary
+from quorumfit.models.regression.sums import Estimate, Summary
 from quorumfit.models.sampling import capped
 
 #: A shard is sound when most of its rows lie within this many scales, net of chance.
@@ -17,7 +17,7 @@ _SOUND_WINDOW = 2.2
 class Ledger:
     """Keeps Gram matrices between the rounds that send them, and bridges one missed reply."""
 
-    def __init__(self, terms: Terms, n_shards: int) -> None:
+    def __init__(self, terms: Terms, start: Estimate, n_shards: int) -> None:
         self._terms = terms
         n_terms = len(terms)
         self._grams = np.zeros((n_shards, n_terms, n_terms))
@@ -26,7 +26,7 @@ class Ledger:
         self._age = np.full(n_shards, np.inf)  # rounds since the shard's last usable reply
         self._has_gram = np.zeros(n_shards, dtype=bool)
         self._verified = True
-        self.census = np.zeros((n_shards, *CENSUS_SHAPE))
+        self.census = np.zeros((n_shards, *start.blank_census().shape))
         self._misfits = np.zeros((n_shards, 3, n_terms))
         self.n_rows = np.zeros(n_shards)
         self.lacks_gram = False
@@ -50,7 +50,7 @@ class Ledger:
             self.census[shard], self.n_rows[shard] = summary.census, summary.n_rows
             if summary.gram is not None:
                 self._grams[shard] = summary.gram
-                self._misfits[shard, 0], self._misfits[shard, 1:] = summary.missed, summary.stranded
+                self._misfits[shard] = summary.misfits
                 self._has_gram[shard] = True
             self.lacks_gram |= not self._has_gram[shard]
             self._age[shard] = 0 if self._has_gram[shard] else np.inf
@@ -98,6 +98,6 @@ class Ledger:
         return Jury(self._dof, size, say, sound), np.where(weight > 0, variances, 1.0)
 
     def misfits(self) -> tuple[Floats, Floats]:
-        """Return the summaries' `missed` and `stranded`, pooled."""
+        """Return the sums over the rejected rows, and those over the stranded ones."""
         pooled = self._misfits[self.heard].sum(axis=0)
         return pooled[0], pooled[1:]

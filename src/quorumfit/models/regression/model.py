@@ -1,13 +1,13 @@
 """Robust regression as the driver sees it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from quorumfit.contracts import Answers, Flags, Floats, Layout, Outcome, Question, Tally, TooFewRows
 from quorumfit.models.linear.fusion import Estimates
-from quorumfit.models.linear.shells import GUARDED, agreed_limit
+from quorumfit.models.linear.shells import agreed_guard
 from quorumfit.models.linear.terms import Terms
 from quorumfit.models.regression import result, vote
 from quorumfit.models.regression.census import outlier_cutoff
@@ -77,7 +77,7 @@ class RegressionModel:
         self._own_loss = float(weighted_median(losses, estimates.say))
         candidates = vote.nominate(estimates, heard, self._settings.fusion)
         n_quantiles = 2 * max(8, 1_000 // self._n_shards)
-        self._vote = vote.Vote(self._problem, candidates, self._limit, n_quantiles)
+        self._vote = vote.Vote(self._problem, candidates, self._guard, n_quantiles)
         return self._vote
 
     def elect(self, ballots: Answers[vote.Ballot]) -> Question[Any]:
@@ -136,10 +136,10 @@ class RegressionModel:
         n_rows = max(n_sampled, min(say.sum(), proposals.n_rows.sum()))
         n_free = terms.freedom(estimates.metric, estimates.penalty)
         self._majority = Majority(n_sampled, n_free, problem.max_outliers)
-        leverages = [proposal.leverage for proposal in heard]
-        self._limit = agreed_limit(leverages, say, self._layout.n_numbers)
+        outskirts = [proposal.outskirts for proposal in heard]
+        self._guard = agreed_guard(outskirts, say, estimates.metric, self._layout.n_numbers)
         if not problem.max_outliers:
-            self._limit = np.inf
+            self._guard = replace(self._guard, limit=np.inf)
         # A slope's error is about 1 / √n scales a scale, or several times that.
         self._distant = max(_FAR_CELL**2, n_rows / 100)
         self._shard_thetas = np.full((self._n_shards, len(terms)), np.nan)
@@ -156,7 +156,8 @@ class RegressionModel:
     def _plain(self, theta: Floats, scale: float) -> Estimate:
         scale = max(scale, self._problem.resolution(theta))
         reach = STANDARD_REACH if self._majority.lost else _ENDLESS_REACH
-        return Estimate(theta, scale, reach, self._limit, self._distant, np.ones(len(GUARDED)))
+        trust = np.ones(2 * self._guard.n_shells)
+        return Estimate(theta, scale, reach, self._guard, self._distant, trust)
 
     def _reason(self, shard: int, tally: Tally, fit: RegressionFit) -> str:
         """Say why a shard is rejected and on which coefficient it disagrees, or nothing."""

@@ -34,6 +34,15 @@ class Problem:
     def residuals(self, chunk: Chunk, theta: Floats) -> Floats:
         return chunk.targets[:, 0] - self.terms.multiply(chunk, theta)
 
+    @property
+    def n_rows(self) -> float:
+        return self.total_weight / min(self.sampler.layout.max_weight, 1)
+
+    @cached_property
+    def target_center(self) -> float:
+        frame = self.frame
+        return 0.0 if frame.centered else float(frame.target_center[0] / frame.target_scale[0])
+
     def is_exact(self, theta: Floats, scale: float) -> bool:
         return scale <= 1.01 * self.resolution(theta)
 

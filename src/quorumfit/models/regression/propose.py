@@ -7,7 +7,7 @@ import numpy as np
 
 from quorumfit.contracts import Floats, Shard
 from quorumfit.models.frame import Chunk
-from quorumfit.models.linear.shells import guard, screen_leverage
+from quorumfit.models.linear.shells import Outskirts, inner_rows
 from quorumfit.models.linear.terms import mirror
 from quorumfit.models.regression.problem import STANDARD_REACH, Majority, Problem
 from quorumfit.models.screens import require, require_finite, require_gram
@@ -18,6 +18,8 @@ _SCOUTING_STEPS = 2
 # Random subsets of as many rows as terms are seldom clean beyond this many terms.
 _MAX_TERMS_FOR_SUBSETS = 12
 _MAX_SUBSETS = 500
+#: In a table of no more rows than this, a few good rows often look like a bunch.
+_TINY_TABLE = 80
 _SUBSET_BUDGET = 100_000  # rows times subsets, over all shards
 
 
@@ -30,7 +32,7 @@ class Proposal:
     rivals: Floats  # (2, n_terms): the best S-estimate, and a fit to the rows that it rejects
     loss: float
     scale: float
-    leverage: Floats  # quantiles
+    outskirts: Outskirts
     n_sampled: int
     density: float
 
@@ -47,10 +49,17 @@ class Propose:
         problem, n_terms = self.problem, len(self.problem.terms)
         sample, density = problem.sampler.draw(shard, problem.frame)
         n_sampled = len(sample.z)
+        sample, outskirts = inner_rows(
+            sample,
+            problem.terms,
+            problem.frame.tied,
+            problem.n_rows,
+            enforce=problem.max_outliers > 0,
+            seek_bunches=problem.n_rows > _TINY_TABLE,
+        )
         if n_sampled == 0:
             nothing = np.zeros((n_terms + 2, n_terms))
-            return Proposal(nothing[0], nothing[2:], nothing[:2], 0.0, 0.0, np.empty(0), 0, 0.0)
-        sample, quantiles = guard(sample, problem.max_outliers > 0)
+            return Proposal(nothing[0], nothing[2:], nothing[:2], 0.0, 0.0, outskirts, 0, 0.0)
         whole = search = _Search(problem, sample, self.n_shards)
         if len(sample.z) > 2 * self.search_size:
             rng = np.random.default_rng(problem.sampler.seed)
@@ -58,14 +67,14 @@ class Propose:
             search = _Search(problem, sample.take(rows), self.n_shards)
         rivals, loss = search.best_two()
         theta, gram, scale = whole.polish(rivals[0], 2 if search is whole else 4)
-        return Proposal(theta, gram / n_sampled, rivals, loss, scale, quantiles, n_sampled, density)
+        return Proposal(theta, gram / n_sampled, rivals, loss, scale, outskirts, n_sampled, density)
 
     def screen(self, answer: Proposal, n_rows: int | None) -> None:
         n_terms = len(self.problem.terms)
         self.problem.sampler.screen(answer.density)
         require_finite(answer.theta, (n_terms,), "estimate")
         require_finite(answer.rivals, (2, n_terms), "estimate")
-        screen_leverage(answer.leverage, answer.n_sampled, answer.density)
+        answer.outskirts.screen(n_terms, answer.n_sampled, answer.density)
         require_gram(answer.gram, n_terms)
         require(max(abs(answer.theta).max(), abs(answer.rivals).max()) < 1e140, "it is absurd")
         require(answer.gram[0, 0] <= 1 + 1e-9, "its Gram matrix counts too many rows")

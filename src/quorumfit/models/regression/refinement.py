@@ -7,7 +7,6 @@ import numpy as np
 
 from quorumfit.contracts import Answers, Floats
 from quorumfit.models.linear.pool import Pool
-from quorumfit.models.linear.shells import GUARDED
 from quorumfit.models.regression.census import outlier_cutoff
 from quorumfit.models.regression.ledger import Ledger
 from quorumfit.models.regression.problem import Problem, normal_slope
@@ -30,13 +29,14 @@ class Refinement:
 
     def __init__(self, problem: Problem, tuner: Tuner, start: Estimate, n_shards: int) -> None:
         self._problem, self._tuner = problem, tuner
-        self._ledger = Ledger(problem.terms, n_shards)
+        self._ledger = Ledger(problem.terms, start, n_shards)
         self._anderson = Anderson()
         self._is_alone = n_shards == 1
         self._is_robust = tuner.phase is not Phase.SETTLE
         self._suspicion = Suspicion(problem)
         self._n_steps = 0
         self._last_move = 0.0
+        self._last_step = np.zeros_like(start.theta)
         self.kept = np.ones(n_shards, dtype=bool)
         self.offsets = np.zeros(n_shards)  # from the consensus, in scales
         self.weights = np.ones(n_shards)
@@ -58,7 +58,8 @@ class Refinement:
             self._suspicion.succeeded()
             self._last_move, self._n_steps = 0.0, 0
             # The rescued rows must pull at once, or the others would undo the shift.
-            self.estimate = replace(self.estimate, theta=theta, trust=np.ones(len(GUARDED)))
+            trust = np.ones_like(self.estimate.trust)
+            self.estimate = replace(self.estimate, theta=theta, trust=trust)
         return self._ask(with_gram=True)
 
     def _ask(self, with_gram: bool) -> bool:
@@ -97,9 +98,16 @@ class Refinement:
     def _take(self, step: Floats, shift: float, gram: Floats, is_steady: bool) -> Estimate:
         """Move the estimate by a step of `shift` scales. Return it as before any acceleration."""
         old, was_settling = self.estimate, self._tuner.phase is Phase.SETTLE
-        if self._last_move and shift > max(2 * _LONG_STEP, 0.9 * self._last_move):
+        grows = self._last_move and shift > max(2 * _LONG_STEP, 0.9 * self._last_move)
+        # A term of a few rows can be thrown past them, and then back, however short the whole step.
+        bounces = (step * self._last_step).min() < -(old.scale**2)
+        self._last_step = step
+        if grows or bounces:
             # Half a step is about that of reweighted least squares, which never diverges.
             step = step / 2
+        if shift > old.reach and self._problem.terms.ridge.any():
+            # A ridge pulls even an exact fit off its rows, which are no outliers for that.
+            self._tuner.least_scale = shift * old.scale
         moved = replace(old, theta=old.theta + step)
         self.estimate = tuned = self._tuner.next(moved, self._ledger, self.kept, shift)
         if was_settling and is_steady and shift < _LONG_STEP:
@@ -120,7 +128,7 @@ class Refinement:
         ratio = min(move / self._last_move, 1.0) if self._last_move else 1.0
         self._last_move = move
         rare_term_leapt = np.abs(new.theta - old.theta).max() > 0.5 * old.scale
-        is_slow = ratio > 0.6 and not had_gram
+        is_slow = ratio > 0.6 and (not had_gram or self._n_steps > _VERDICT_ROUND)
         return move * ratio, bool(shift > _LONG_STEP or let_in > 0.02 or rare_term_leapt or is_slow)
 
     def _accelerated(self, old: Estimate, new: Estimate, gram: Floats) -> Estimate:
@@ -143,7 +151,7 @@ class Refinement:
         rounding = 1e-4 * self._problem.resolution(self.estimate.theta) / self.estimate.scale
         # A narrowed reach means outliers that cross the fit, whose bias dwarfs the last steps.
         share = 0.01 if self.estimate.reach > 4 else 0.1
-        return max(3e-8 if self._is_alone else share * np.sqrt(rank / self.n_rows), rounding)
+        return max(1e-7 if self._is_alone else share * (rank / self.n_rows) ** 0.5, rounding)
 
     def _judge(self, pool: Pool) -> None:
         is_exact = self._problem.is_exact(self.estimate.theta, self.estimate.scale)

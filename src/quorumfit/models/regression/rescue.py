@@ -5,12 +5,13 @@ out that the others cannot foretell it. Reweighting cannot bring them back, beca
 do not pull.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from quorumfit.contracts import Answers, Floats, Shard
-from quorumfit.models.frame import Chunk
+from quorumfit.models.frame import Chunk, joined
 from quorumfit.models.linear.terms import Positions
 from quorumfit.models.regression.problem import Problem
 from quorumfit.models.screens import require, require_finite
@@ -34,18 +35,16 @@ class Suspect:
 
     def rows(self, problem: Problem, chunk: Chunk) -> tuple[Positions, Floats]:
         """Return the rows concerned, and how much a unit shift moves each one's residual."""
-        gains, cells = (
-            problem.terms.multiply(chunk, self.direction),
-            np.abs(chunk.z[:, self.far_term]),
-        )
-        concerned = (chunk.weights > 0) & (chunk.leverage <= self.most_leverage) & (gains != 0)
+        concerned = (chunk.weights > 0) & (chunk.leverage <= self.most_leverage)
         if self.far_term:
-            concerned &= (cells > self.least_size) & (cells < _FARTHEST_CELL)
-        else:  # Where the terms of a direction cancel, what is left may be rounding.
-            parts = problem.terms.multiply(
-                replace(chunk, z=np.abs(chunk.z)), np.abs(self.direction)
-            )
-            concerned &= np.abs(gains) > 1e-5 * parts + 1e-150
+            cells = np.abs(chunk.z[:, self.far_term])
+            rows = np.flatnonzero(concerned & (cells > self.least_size) & (cells < _FARTHEST_CELL))
+            gains = problem.terms.multiply(chunk.take(rows), self.direction)
+            return rows[gains != 0], gains[gains != 0]
+        gains = problem.terms.multiply(chunk, self.direction)
+        # Where the terms of a direction cancel, what is left may be rounding.
+        parts = problem.terms.multiply(replace(chunk, z=np.abs(chunk.z)), np.abs(self.direction))
+        concerned &= np.abs(gains) > 1e-5 * parts + 1e-150
         return np.flatnonzero(concerned), gains[concerned]
 
 
@@ -76,7 +75,8 @@ class Rescue:
         found: list[list[Floats]] = [[] for _ in range(self._count)]
         n_found, weights = np.zeros((2, self._count))
         terms = [0] * len(self.levels) + [suspect.far_term for suspect in self.suspects]
-        for chunk in self.problem.frame.chunks(shard):
+        nearest = 0 if len(self.levels) else min(suspect.least_size for suspect in self.suspects)
+        for chunk in self._rows_beyond(nearest, shard):
             residuals = self.problem.residuals(chunk, self.theta)
             for at, rows, gains in self._concerned(chunk):
                 weights[at] += chunk.weights[rows].sum()
@@ -90,6 +90,14 @@ class Rescue:
             ranks = (np.arange(_N_QUANTILES) + 0.5) * seen.shape[1] / _N_QUANTILES
             quantiles[:, at] = seen[:, np.argsort(seen[0])[ranks.astype(np.intp)]]
         return Evidence(shifts.clip(-_MAX_SHIFT, _MAX_SHIFT), gains, cells, weights)
+
+    def _rows_beyond(self, size: float, shard: Shard) -> Iterator[Chunk]:
+        """Yield the rows that may have a cell of this size. They are few, so they come joined."""
+        frame = self.problem.frame
+        chunks = frame.chunks(shard)
+        if size == 0 or not frame.centered:  # Without centring, a cell's size is no leverage.
+            return chunks
+        return joined(chunk.take(chunk.leverage > size**2) for chunk in chunks)
 
     def _concerned(self, chunk: Chunk) -> list[tuple[int, Positions, Floats]]:
         terms, concerned = self.problem.terms, []
@@ -123,29 +131,35 @@ class Rescue:
         theta = self.theta.copy()
         for at, level in enumerate(self.levels):
             shift, before, after = _best_shift(shifts[at], gains[at], weights[at], tolerance)
-            theta[level] += shift * (after > before)
+            theta[level] += shift * (after > 1.3 * before)
+        groups, refuted = [], 0.0
         for at, suspect in enumerate(self.suspects, start=len(self.levels)):
             tolerated = weights[at] * (np.abs(shifts[at]) <= suspect.allowance)
-            shift, before, after = _best_shift(shifts[at], gains[at], tolerated, tolerance)
-            is_group = 4 * after > weights[at].sum() and after > 1.5 * before
-            if suspect.far_term:
-                is_group &= not self._is_code(suspect, shift, cells[at][weights[at] > 0], tolerance)
-            if is_group:
+            if tolerated.any():
+                shift, before, after = _best_shift(shifts[at], gains[at], tolerated, tolerance)
+                if 4 * after > weights[at].sum() and after > 1.5 * before:
+                    groups.append((suspect, shift, cells[at][weights[at] > 0], after))
+            else:
+                refuted += weights[at].sum()
+        # Where most far rows fit no tolerable slope, wild cells are the rule.
+        is_dirty = refuted > sum(weight for *_, weight in groups)
+        for suspect, shift, own, _ in groups:
+            if not suspect.far_term:
                 theta += shift * suspect.direction
-            if is_group and suspect.far_term:
+            elif not self._are_wild(suspect, shift, own, tolerance, is_dirty):
+                theta += shift * suspect.direction
                 break  # Other suspects may be about the same rows, which must not move twice.
         return self.problem.terms.without_baselines(theta)
 
-    def _is_code(self, suspect: Suspect, shift: float, cells: Floats, tolerance: float) -> bool:
-        """Say whether the far cells are one value, like 99999, that fits by having no effect."""
+    def _are_wild(
+        self, suspect: Suspect, shift: float, cells: Floats, tolerance: float, is_dirty: bool
+    ) -> bool:
+        """Say whether far cells fit by having no effect, as a code like 99999 or in dirty data."""
         frame, term = self.problem.frame, suspect.far_term
-        if len(cells) == 0 or np.ptp(cells) > 0:
-            return False
+        size, zero = np.median(np.abs(cells)), -frame.origin[term - 1] / frame.scale[term - 1]
+        is_code = np.ptp(cells) == 0 and abs(cells[0] - zero) >= 1e-9 * size
         slope = self.theta[term] + shift * suspect.direction[term]
-        is_zero = abs(cells[0] + frame.origin[term - 1] / frame.scale[term - 1]) < 1e-9 * abs(
-            cells[0]
-        )
-        return not is_zero and abs(slope * cells[0]) < 2 * tolerance + 1
+        return bool((is_code or is_dirty) and abs(slope) * size < 2 * tolerance + 1)
 
 
 def _best_shift(

@@ -55,7 +55,10 @@ def conclude(
     n_rows = max(totals[0], weights @ [account.tally.n_rows for account in accounts])
     dof = n_rows - terms.freedom(gram, 1.0)
     rare = np.concatenate([[False], frame.tied, np.ones(len(terms) - 1 - len(frame.tied), bool)])
-    covariance = row_covariance(inverse, gram, pooled("meat", 2), rare)
+    # Only a level's rows are counted in `totals`. A tenth of the usual weight means distrust.
+    trust, levels = np.ones(len(terms)), slice(1 + len(frame.tied), None)
+    trust[levels] = np.minimum(10 * gram.diagonal()[levels] / np.maximum(totals[levels], 1e-300), 1)
+    covariance = row_covariance(inverse, gram, pooled("meat", 2), rare, trust)
     covariance *= totals[0] / dof if dof > 1e-6 else np.nan
     clusters = [
         a.gradient for w, a in zip(weights, accounts, strict=True) if w == 1 and a.totals[0]

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from quorumfit.contracts import Floats, Shard, Tally
+from quorumfit.contracts import Floats, Ints, Shard, Tally
 from quorumfit.models.frame import Chunk
-from quorumfit.models.linear.shells import SHELL_EDGES
+from quorumfit.models.linear.shells import N_INNER, Guard
 from quorumfit.models.linear.terms import mirror
 from quorumfit.models.regression.problem import Problem, rounding_growth
 from quorumfit.models.screens import (
@@ -18,24 +19,19 @@ from quorumfit.models.screens import (
     require_weight,
 )
 from quorumfit.models.tally import Tallier
-from quorumfit.numerics.biweight import N_BINS, weigh
-
-CENSUS_SHAPE = (len(SHELL_EDGES) + 1, N_BINS + 1)
+from quorumfit.numerics.biweight import N_BINS, Rule, add_stranded, weigh
 
 
-@dataclass(frozen=True)
-class Weighed:
+class Weighed(NamedTuple):
     """A chunk's residuals and what the biweight makes of them, with weights and trust applied."""
 
     chunk: Chunk
+    shells: Ints
     residuals: Floats
     soft: Floats  # ψ(r) / r
+    pulls: Floats  # ψ(r)
     slope: Floats  # ψ′(r)
-
-    @property
-    def curvature(self) -> Floats:
-        """ψ′, raised to where a Newton step is sure to descend and the Gram is semidefinite."""
-        return np.maximum(self.slope, self.soft / 2)
+    curvature: Floats  # ψ′(r), raised so that the Gram matrix is semidefinite
 
 
 @dataclass(frozen=True)
@@ -45,19 +41,22 @@ class Estimate:
     theta: Floats
     scale: float
     reach: float
-    limit: float  # of the leverage guard
+    guard: Guard
     distant: float  # the squared cell past which a slope's error can make a good row miss
-    trust: Floats  # in each shell of leverage
+    trust: Floats  # for each shell, in its rows with a far fitted value and then in the others
+
+    def blank_census(self) -> Floats:
+        return np.zeros((len(self.trust), N_BINS + 1))
 
     def weighed(self, problem: Problem, shard: Shard, census: Floats) -> Iterator[Weighed]:
         """Weigh a shard's rows, and add them to the census."""
-        edges, trust = SHELL_EDGES * self.limit, self.trust.copy()
+        terms, trust = problem.terms, self.trust.copy()
+        rule = Rule(self.scale, problem.resolution(self.theta), self.reach, problem.target_center)
         for chunk in problem.frame.chunks(shard):
-            residuals = problem.residuals(chunk, self.theta)
-            soft, slope = np.empty((2, len(residuals)))
-            rule = (self.scale, problem.resolution(self.theta), self.reach, edges, trust)
-            weigh(residuals, chunk.leverage, chunk.weights, *rule, soft, slope, census)
-            yield Weighed(chunk, residuals, soft, slope)
+            fitted, shells = terms.multiply(chunk, self.theta), self.guard.shells(terms, chunk)
+            y, rows = chunk.targets.ravel(), np.empty((5, len(fitted)))
+            weigh(fitted, y, chunk.leverage, chunk.weights, shells, rule, trust, rows, census)
+            yield Weighed(chunk, shells, *rows)
 
 
 @dataclass(frozen=True)
@@ -69,10 +68,9 @@ class Summary:
     n_rows: int  # complete, with a positive weight
     weight: float
     gram: Floats | None
-    missed: Floats | None  # the design summed over rows that are within the guard but rejected
-    #: For each term, the weight of the rows that are distant in it and miss the fit, less that of
-    #: those that do not; and below, the design summed over the distant rows that miss.
-    stranded: Floats | None
+    #: The design summed over the rows that are within the guard but rejected, and below it the two
+    #: rows of `add_stranded`.
+    misfits: Floats | None
 
 
 @dataclass(frozen=True)
@@ -84,51 +82,40 @@ class Summarize:
     with_gram: bool
 
     def __call__(self, shard: Shard) -> Summary:
-        terms, n_terms = self.problem.terms, len(self.problem.terms)
-        gradient, missed, census = np.zeros(n_terms), np.zeros(n_terms), np.zeros(CENSUS_SHAPE)
-        stranded = np.zeros((2, n_terms))
-        gram = np.zeros((n_terms, n_terms) if self.with_gram else 0)
-        has_rare_terms = len(terms.starts) > 0 or self.problem.frame.tied.any()
-        n_rows = 0
-        for rows in self.estimate.weighed(self.problem, shard, census):
-            chunk = rows.chunk
-            n_rows += int(np.count_nonzero(chunk.weights > 0))
-            terms.add_transposed(chunk, rows.soft * rows.residuals, gradient)
+        problem, estimate, terms = self.problem, self.estimate, self.problem.terms
+        gradient, misfits = np.zeros(len(terms)), np.zeros((3, len(terms)))
+        gram = np.zeros((len(terms), len(terms)) if self.with_gram else 0)
+        census, n_rows = estimate.blank_census(), 0
+        far = (estimate.distant, estimate.reach * estimate.scale / 2)
+        for rows in estimate.weighed(problem, shard, census):
+            chunk, weights = rows.chunk, rows.chunk.weights
+            n_rows += int(np.count_nonzero(weights > 0))
+            terms.add_transposed(chunk, rows.pulls, gradient)
             if self.with_gram:
                 terms.add_gram(chunk, rows.curvature, gram)
-                self._add_stranded(rows, stranded)
-            if self.with_gram and has_rare_terms:
-                rejected = (rows.soft == 0) & (chunk.leverage <= self.estimate.limit)
-                terms.add_transposed(chunk, chunk.weights * rejected, missed)
-        extras = (mirror(gram), missed, stranded) if self.with_gram else (None, None, None)
+                add_stranded(chunk.z, chunk.leverage, weights, rows.residuals, *far, misfits[1:])
+            if self.with_gram and terms.has_rare(problem.frame):
+                rejected = (rows.soft == 0) & (rows.shells < N_INNER)
+                terms.add_transposed(chunk, weights * rejected, misfits[0])
+        extras = (mirror(gram), misfits) if self.with_gram else (None, None)
         return Summary(gradient, census, n_rows, float(census.sum()), *extras)
 
-    def _add_stranded(self, rows: Weighed, stranded: Floats) -> None:
-        chunk, estimate = rows.chunk, self.estimate
-        far = np.flatnonzero(chunk.leverage > estimate.distant)
-        z, weights = chunk.z[far], chunk.weights[far]
-        misses = np.abs(rows.residuals[far]) > estimate.reach * estimate.scale / 2
-        is_distant = z * z > estimate.distant
-        stranded[0, : z.shape[1]] += np.where(misses, weights, -weights) @ is_distant
-        stranded[1, : z.shape[1]] += (weights * misses * is_distant.any(axis=1)) @ z
-
     def screen(self, answer: Summary, n_rows: int | None) -> None:
-        n_terms, weight = len(self.problem.terms), answer.weight
+        n_terms, weight, estimate = len(self.problem.terms), answer.weight, self.estimate
         require_finite(answer.gradient, (n_terms,), "gradient")
-        require(answer.census.shape == CENSUS_SHAPE, "its census has the wrong shape")
+        require(answer.census.shape == (len(estimate.trust), N_BINS + 1), "its census is misshapen")
         require(answer.census.min() >= 0, "its census has a negative count")
         require(abs(answer.census.sum() - weight) <= 1e-9 * weight, "its census does not add up")
         require_weight(weight, answer.n_rows, n_rows, self.problem.sampler.layout)
-        estimate = self.estimate
-        if not self.problem.is_exact(estimate.theta, estimate.scale / 1e3):
-            # No row pulls harder than the biweight's peak, which is under a third of its reach.
-            most = weight * estimate.reach * estimate.scale
-            require(abs(answer.gradient[0]) <= most, "it pulls harder than its rows can")
+        # No row pulls harder than the biweight's peak, which is under a third of its reach.
+        if abs(answer.gradient[0]) > weight * estimate.reach * estimate.scale:
+            is_rounding = self.problem.is_exact(estimate.theta, estimate.scale / 1e3)
+            require(is_rounding, "it pulls harder than its rows can")
         if self.with_gram:
             assert answer.gram is not None
+            assert answer.misfits is not None
             require_gram(answer.gram, n_terms)
-            counts = np.vstack([np.asarray(answer.missed), np.asarray(answer.stranded)])
-            require_finite(counts, (3, n_terms), "count of rejected rows")
+            require_finite(answer.misfits, (3, n_terms), "count of rejected rows")
             require(answer.gram[0, 0] <= weight * (1 + 1e-9), "its Gram matrix has too many rows")
 
 
@@ -160,9 +147,9 @@ class Audit:
         gram, excess, meat = np.zeros((3, n_terms, n_terms))
         tallier, scale = Tallier(self.with_mask), self.estimate.scale
         is_exact = self.problem.is_exact(self.estimate.theta, scale)
-        for rows in self.estimate.weighed(self.problem, shard, np.zeros(CENSUS_SHAPE)):
+        for rows in self.estimate.weighed(self.problem, shard, self.estimate.blank_census()):
             chunk, residuals, curvature = rows.chunk, rows.residuals, rows.curvature
-            y, pulls = chunk.targets[:, 0], rows.soft * residuals
+            y, pulls = chunk.targets[:, 0], rows.pulls
             spreads = rounding_growth(chunk.leverage) * scale if is_exact else scale
             tallier.add(chunk, np.abs(residuals) > self.cutoff * spreads)
             terms.add_transposed(chunk, pulls, gradient)

@@ -18,25 +18,32 @@ class Suspicion:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
         self._n_rounds = 0
+        self._scale = 0.0  # of the estimate at which `_tried` was begun
         self._tried: set[tuple[str, int]] = set()
         #: Of the rows within the guard alone: a far row that fits by luck must not pin a slope.
         self.near_gram = np.zeros((len(problem.terms),) * 2)
 
     def succeeded(self) -> None:
-        """Look at the far groups again, since a row can belong to several."""
-        self._tried = {entry for entry in self._tried if entry[0] != "far"}
+        """Look at everything again, since a row can belong to several groups."""
+        self._tried.clear()
 
     def rescue(
         self, estimate: Estimate, gram: Floats, missed: Floats, stranded: Floats
     ) -> Rescue | None:
-        """Return the question, if any. `missed` and `stranded` are those of a pooled `Summary`."""
+        """Return the question, if any. `missed` and `stranded` are the pooled `Summary.misfits`."""
         if self._n_rounds >= _MAX_ROUNDS:
             return None
+        if estimate.scale < self._scale / 2:  # Rows that fitted the rougher estimate may now miss.
+            self._tried, self.near_gram = set(), gram
+        if not self._tried:
+            self._scale = estimate.scale
         terms, tied = self._problem.terms, self._problem.frame.tied
         starved = self._untried("starved", np.abs(missed) > 0.5 * gram.diagonal())
         levels = [term for term in starved if term > len(tied)]
         dummies = [term for term in starved if 0 < term <= len(tied) and tied[term - 1]]
-        suspects = [Suspect(np.eye(1, len(terms), term)[0], estimate.limit) for term in dummies]
+        suspects = [
+            Suspect(np.eye(1, len(terms), term)[0], estimate.guard.limit) for term in dummies
+        ]
         if not (levels or suspects):
             suspects = self._unforeseen(estimate, gram, stranded)
         if not (levels or suspects):

@@ -6,7 +6,7 @@ from enum import Enum, auto
 import numpy as np
 
 from quorumfit.contracts import Flags, Floats
-from quorumfit.models.linear.shells import GUARDED, SHELL_TOPS
+from quorumfit.models.linear.shells import N_INNER
 from quorumfit.models.regression.census import Noise, outlier_cutoff, shell_trust, weights_of_bins
 from quorumfit.models.regression.ledger import Ledger
 from quorumfit.models.regression.problem import STANDARD_REACH, Majority, Problem
@@ -35,6 +35,7 @@ class Tuner:
     ) -> None:
         self._problem, self._majority, self._s_scale = problem, majority, s_scale
         self._n_rounds = 0
+        self.least_scale = 0.0
         self.n_rows = majority.n_rows
         self.phase = (Phase.TIGHT if doubtful else Phase.NEAR) if majority.lost else Phase.SETTLE
 
@@ -50,7 +51,8 @@ class Tuner:
             return estimate
         self.n_rows = max(census.sum(), n_counted)
         # Rejected shards count here, or their far rows would be trusted as soon as they were out.
-        trust = shell_trust(ledger.census[ledger.fresh].sum(axis=0), census.sum() / self.n_rows)
+        everyone, guard = ledger.census[ledger.fresh].sum(axis=0), estimate.guard
+        trust = shell_trust(everyone, guard.tops, census.sum() / self.n_rows)
         noise = Noise.of(census, trust)
         scale = self._scale(noise, estimate.scale)
         reach = noise.reach(scale / estimate.scale, self.n_rows)
@@ -60,7 +62,7 @@ class Tuner:
         if self.phase is Phase.TIGHT:
             if self._n_rounds > 1 and scale > 0.97 * estimate.scale:
                 self.phase = Phase.NEAR
-        elif shift < _STILL or not (census[~GUARDED].any() and self.n_rows < _FEW_ROWS):
+        elif shift < _STILL or not (census[2 * N_INNER :].any() and self.n_rows < _FEW_ROWS):
             self.phase = Phase.SETTLE
         return self._rule(estimate, scale, reach, trust)
 
@@ -76,15 +78,15 @@ class Tuner:
     def _rule(self, estimate: Estimate, scale: float, reach: float, trust: Floats) -> Estimate:
         if not self._majority.lost:
             return estimate
-        scale = max(scale, self._problem.resolution(estimate.theta))
+        scale = max(scale, self.least_scale, self._problem.resolution(estimate.theta))
         if self.phase is Phase.TIGHT:
             reach = _TIGHT_REACH
         if self.phase in (Phase.TIGHT, Phase.NEAR):
-            trust = trust * GUARDED
+            trust = trust * estimate.guard.inner.repeat(2)
         return replace(estimate, scale=scale, reach=reach, trust=trust)
 
 
 def regrouped(old: Estimate, new: Estimate, census: Floats) -> float:
     """Return roughly what share of the fit's information a change of trust lets in or out."""
-    information = (census @ weights_of_bins(new.reach)[0]) * SHELL_TOPS
+    information = (census @ weights_of_bins(new.reach)[0]) * new.guard.tops.repeat(2)
     return float(np.abs(new.trust - old.trust) @ information / max(information.sum(), 1e-300))

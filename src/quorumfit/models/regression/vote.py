@@ -6,6 +6,7 @@ import numpy as np
 
 from quorumfit.contracts import Answers, Flags, Floats, Shard
 from quorumfit.models.linear.fusion import Estimates
+from quorumfit.models.linear.shells import N_INNER, Guard
 from quorumfit.models.regression.problem import Majority, Problem
 from quorumfit.models.regression.propose import Proposal
 from quorumfit.models.sampling import capped
@@ -60,13 +61,14 @@ class Vote:
 
     problem: Problem
     candidates: Floats
-    limit: float  # of leverage
+    guard: Guard
     n_quantiles: int
 
     def __call__(self, shard: Shard) -> Ballot:
         sample, density = self.problem.sampler.draw(shard, self.problem.frame)
         fitted = self.problem.terms.multiply_many(sample, self.candidates)
-        sizes, near = np.abs(sample.targets[:, 0] - fitted), sample.leverage <= self.limit
+        sizes = np.abs(sample.targets[:, 0] - fitted)
+        near = self.guard.shells(self.problem.terms, sample) < N_INNER
 
         def poll(rows: Flags) -> Poll:
             ordered = np.sort(sizes[:, rows])

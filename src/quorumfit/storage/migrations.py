@@ -1,0 +1,28 @@
+"""Restates the description of a model from an earlier version of the format in the present one."""
+
+from typing import Any
+
+
+def migrated(header: Any, version: int) -> Any:
+    """Apply each later version's change, in order."""
+    for change in _CHANGES[version - 1 :]:
+        change(header)
+    return header
+
+
+def _add_bunches_and_shard_fits(header: Any) -> None:
+    """Version 2: a classifier's guard knows bunches, and it keeps its shards' own fits."""
+    if header["kind"] == "logistic":
+        fit = header["fit"]
+        logits, estimate = fit["logits"], {**fit["estimate"]}
+        (n_terms,) = logits[0]["theta"]["shape"]
+        estimate["guard"] = {"limit": estimate.pop("limit"), "bunches": _no_rows(n_terms)}
+        fit.update(estimate=estimate, shard_thetas=_no_rows(len(logits), n_terms))
+
+
+def _no_rows(*shape: int) -> dict[str, Any]:
+    """Describe an empty array, which takes none of the file's bytes."""
+    return {"dtype": "float64", "shape": [0, *shape], "order": "C"}
+
+
+_CHANGES = (_add_bunches_and_shard_fits,)

@@ -1,0 +1,113 @@
+"""Rows that lie far out in their features: bad ones must not count, and good ones must."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.linear_model import LogisticRegression
+from support import least_squares, line, parameters, rms
+
+import quorumfit as qf
+
+BUNCHES = [(0.02, 0.3), (0.15, 1.0), (0.3, 0.1)]
+
+
+def hidden_bunch(n_rows, n_columns, share, spread, seed=0):
+    """Return correlated columns in each of which a far bunch is ordinary, the signal, its rows."""
+    rng = np.random.default_rng(seed)
+    sources, members = rng.standard_normal((n_rows, n_columns)), rng.random(n_rows) < share
+    along, across = np.linalg.qr(rng.standard_normal((n_columns, 2)))[0].T
+    sources[members] = 2.5 * along + 12 * across + spread * sources[members]
+    common = 30 * rng.standard_normal((n_rows, 1))
+    X = np.column_stack([common, sources + common])
+    return X, 2.5 * sources @ along, members, rng
+
+
+def miss(coefficients, X, signal):
+    return rms(coefficients[0] + X @ coefficients[1:] - signal)
+
+
+@pytest.mark.parametrize(("share", "spread"), BUNCHES)
+@pytest.mark.parametrize(("n_rows", "n_columns"), [(2_000, 3), (20_000, 30)])
+def test_a_bunch_that_no_column_shows_cannot_bend_a_regression(n_rows, n_columns, share, spread):
+    X, signal, bad, rng = hidden_bunch(n_rows, n_columns, share, spread)
+    y = signal + rng.standard_normal(n_rows) - 10 * bad
+    model = qf.RobustRegression().fit(X, y)
+    oracle = miss(least_squares(X[~bad], y[~bad]), X[~bad], signal[~bad])
+    assert miss(parameters(model), X[~bad], signal[~bad]) < 1.3 * oracle
+    assert model.outlier_mask_[bad].all()
+
+
+@pytest.mark.parametrize(("share", "spread"), BUNCHES)
+@pytest.mark.parametrize("n_shards", [1, 20])
+def test_a_wrongly_labelled_bunch_cannot_bend_a_classifier(n_shards, share, spread, tmp_path):
+    X, signal, bad, rng = hidden_bunch(30_000, 10, share, spread)
+    y = (signal + rng.logistic(size=len(X)) > 0) & ~bad
+    model = qf.RobustLogisticRegression(n_shards=n_shards).fit(X, y)
+    plain = LogisticRegression(C=1e6, solver="newton-cholesky").fit(X[~bad], y[~bad])
+    errors = [miss(parameters(one), X[~bad], signal[~bad]) for one in (model, plain)]
+    assert errors[0] < 1.5 * errors[1]
+    assert model.outlier_mask_[bad].mean() > 0.98
+    qf.save(model, tmp_path / "model.qf")
+    assert_array_equal(qf.load(tmp_path / "model.qf").flag_outliers(X, y), model.outlier_mask_)
+
+
+def test_a_bunch_that_follows_the_model_counts():
+    X, signal, _, rng = hidden_bunch(5_000, 5, 0.25, 1.0)
+    y = signal + rng.standard_normal(len(X))
+    expected = least_squares(X, y)
+    model = qf.RobustRegression().fit(X, y)
+    assert rms(model.predict(X) - expected[0] - X @ expected[1:]) < 0.01
+
+    labels = (signal - 6.25 + rng.logistic(size=len(X))) > 0  # The classes mix in the bunch.
+    plain = LogisticRegression(C=1e6, solver="newton-cholesky").fit(X, labels)
+    classifier = qf.RobustLogisticRegression().fit(X, labels)
+    assert rms(classifier.predict_proba(X) - plain.predict_proba(X)) < 0.005
+
+
+def test_slipped_cells_do_not_pin_weak_slopes_to_zero():
+    errors, oracle_errors = [], []
+    for seed in range(3):
+        slopes = np.resize([2, 0.015, -1, -0.02], 24)
+        X, y = line(40_000, slopes, seed)
+        rng = np.random.default_rng(seed)
+        bad = np.flatnonzero(rng.random(len(y)) < 0.05)
+        oracle_errors.append(least_squares(np.delete(X, bad, 0), np.delete(y, bad))[1:] - slopes)
+        X[bad, rng.choice(24, len(bad), p=np.resize([3, 1], 24) / 48)] += 60
+        X[bad] *= 1 + 0.01 * rng.standard_normal((len(bad), 1))
+        errors.append(qf.RobustRegression().fit(X, y).coef_ - slopes)
+    assert rms(errors) < 1.2 * rms(oracle_errors)
+
+
+def far_site(n_rows, rng):
+    """Return a table in which all rows of one rare site, and a few wild ones, are far out in u."""
+    table = pd.DataFrame(rng.standard_normal((n_rows, 2)), columns=["u", "v"])
+    table["site"] = rng.choice(["a", "b", "far"], n_rows, p=[0.5, 0.48, 0.02])
+    is_far = (table.site == "far").to_numpy()
+    table.loc[is_far, "u"] += 12
+    return table, is_far
+
+
+def test_a_level_whose_rows_share_a_shell_with_wild_ones_is_estimated():
+    rng = np.random.default_rng(0)
+    table, is_far = far_site(20_000, rng)
+    y = table.u + table.v - 20 * is_far + rng.standard_normal(len(table))
+    wild = ~is_far & (rng.random(len(table)) < 0.1)
+    table.loc[wild, "u"] += 12
+    y[wild] += rng.uniform(-15, 40, wild.sum())
+    model = qf.RobustRegression().fit(table, y)
+    assert_allclose(model.coef_, [1, 1, 0, -20], atol=0.3)
+    assert model.stderr_[-1] < 0.2
+    assert model.outlier_mask_[is_far].mean() < 0.02
+    assert_array_equal(model.flag_outliers(table, y), model.outlier_mask_)
+
+
+@pytest.mark.parametrize("one_hot", [False, True])
+def test_a_classifier_learns_a_level_whose_rows_are_all_far_out(one_hot):
+    rng = np.random.default_rng(0)
+    table, is_far = far_site(20_000, rng)
+    y = table.u + table.v - 13 * is_far + rng.logistic(size=len(table)) > 0
+    table = pd.get_dummies(table, drop_first=True) if one_hot else table
+    model = qf.RobustLogisticRegression().fit(table, y)
+    assert abs(model.predict_proba(table)[is_far, 1].mean() - y[is_far].mean()) < 0.05
+    assert model.outlier_mask_[is_far].mean() < 0.05
