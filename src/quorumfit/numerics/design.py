@@ -20,13 +20,11 @@ def multiply(
     z: Floats, codes: NDArray[np.int32], starts: NDArray[np.intp], theta: Floats, out: Floats
 ) -> None:
     """Set out to design @ theta."""
-    for i in range(len(z)):
-        total = 0.0
-        for j in range(z.shape[1]):
-            total += z[i, j] * theta[j]
-        for c in range(len(starts)):
-            total += theta[np.uintp(starts[c] + codes[i, c])]
-        out[i] = total
+    if len(z):
+        np.dot(z, theta[: z.shape[1]], out)
+    for c in range(len(starts)):
+        for i in range(len(z)):
+            out[i] += theta[np.uintp(starts[c] + codes[i, c])]
 
 
 @kernel(fastmath=FAST_MATH)
@@ -34,12 +32,14 @@ def add_transposed(
     z: Floats, codes: NDArray[np.int32], starts: NDArray[np.intp], values: Floats, out: Floats
 ) -> None:
     """Add designᵀ @ values to out."""
-    for i in range(len(z)):
-        value = values[i]
-        for j in range(z.shape[1]):
-            out[j] += value * z[i, j]
-        for c in range(len(starts)):
-            out[np.uintp(starts[c] + codes[i, c])] += value
+    if len(z):
+        sums = np.empty(z.shape[1])
+        np.dot(z.T, values, sums)
+        for j in range(len(sums)):
+            out[j] += sums[j]
+    for c in range(len(starts)):
+        for i in range(len(z)):
+            out[np.uintp(starts[c] + codes[i, c])] += values[i]
 
 
 @kernel(fastmath=FAST_MATH)

@@ -1,7 +1,9 @@
 """The terms of a linear model, and the linear algebra that knows their structure."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, chain, pairwise
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,6 +60,10 @@ class Terms:
     def __len__(self) -> int:
         return len(self.ridge)
 
+    @cached_property
+    def has_ridge(self) -> bool:
+        return bool(np.count_nonzero(self.ridge))
+
     def has_rare(self, frame: Frame) -> bool:
         """Say whether there are levels or dummies, whose rows can all be set aside together."""
         return bool(self.levels or np.count_nonzero(frame.tied))
@@ -101,9 +107,9 @@ class Terms:
     def freedom(self, gram: Floats, penalty: float) -> float:
         """Return how many parameters a fit really has: the trace of its hat matrix."""
         factor = self.factor(gram, penalty)
-        if not self.ridge.any():
+        if not self.has_ridge:
             return factor.rank
-        return float(np.vdot(factor.inverse(), gram))
+        return float(factor.rank - penalty * self.ridge @ np.square(factor.whitener()).sum(axis=1))
 
     def identify(self, theta: Floats, gram: Floats) -> tuple[Floats, "Factor", Flags, Flags]:
         """Restate theta with baselines and aliases at zero, which changes no fitted value.
@@ -131,8 +137,7 @@ class Terms:
         return theta
 
 
-@dataclass(frozen=True)
-class Factor:
+class Factor(NamedTuple):
     """A factored Gram matrix. It treats aliased terms as absent."""
 
     root: Floats
@@ -142,7 +147,7 @@ class Factor:
 
     @property
     def aliases(self) -> Positions:
-        return self.order[~self._kept]
+        return self.order[:0] if self.rank == len(self.order) else self.order[~self._kept]
 
     @property
     def _kept(self) -> Flags:
@@ -167,7 +172,9 @@ class Factor:
 
     def blind_directions(self, gram: Floats) -> Floats:
         """Return, for each alias, the change of theta that the Gram matrix's rows cannot see."""
-        directions = np.empty((len(self.aliases), self.n_terms))
+        directions = np.empty((len(self.order) - self.rank, self.n_terms))
+        if len(directions) == 0:
+            return directions
         for direction, alias in zip(directions, self.aliases, strict=True):
             direction[:] = -self.solve(gram[alias])
             direction[alias] = 1

@@ -1,6 +1,7 @@
 """Reads the residuals' scale, the biweight's reach and each shell's trust from their census."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from scipy.special import ndtri
@@ -30,6 +31,8 @@ _WIDE_EDGES = (INLIER_WINDOW, INLIER_WINDOW + _WIDE_BAND, INLIER_WINDOW + 2 * _W
 _BINS = np.minimum(np.arange(N_BINS + 1.0), N_BINS - 0.5)
 #: The residual size, in scales, at each bin.
 SIZES = KNEE * _BINS / (N_BINS - _BINS)
+# The share of each bin (row) that lies below the size of each (column).
+_BELOW = (np.tri(N_BINS + 1).T - np.eye(N_BINS + 1) / 2) * (SIZES > 0)
 
 
 def outlier_cutoff(n_rows: float) -> float:
@@ -40,16 +43,11 @@ def outlier_cutoff(n_rows: float) -> float:
     return min(max(-float(ndtri(0.25 / max(n_rows, 1))), 2.5), 3.5)
 
 
+@lru_cache(maxsize=4)
 def weights_of_bins(reach: float) -> tuple[Floats, Floats]:
     """Return ψ(u)/u and ψ′(u) at each bin."""
     t = np.minimum(SIZES / reach, 1) ** 2
     return (1 - t) ** 2, (1 - t) * (1 - 5 * t)
-
-
-def _below(counts: Floats) -> Floats:
-    below = counts.cumsum(axis=-1) - counts / 2
-    below[..., 0] = 0
-    return below
 
 
 def shell_trust(census: Floats, tops: Floats, row_weight: float) -> Floats:
@@ -59,10 +57,10 @@ def shell_trust(census: Floats, tops: Floats, row_weight: float) -> Floats:
     most of a shell misses, its cells are often wrong. Such a cell also fits if its column has no
     effect, so there only a row that foretells an unusual response proves anything.
     """
-    trust, shells = [1.0, 1.0], _below(census[0::2] + census[1::2])
-    totals = shells[:, -1] + (census[0::2, -1] + census[1::2, -1]) / 2
-    usual = interpolate(INLIER_WINDOW, SIZES, shells.sum(axis=0)) / totals.sum()
-    for below, total, top in zip(shells[1:], totals[1:].tolist(), tops[1:].tolist(), strict=True):
+    counts = census[0::2] + census[1::2]
+    trust, shells, totals = [1.0, 1.0], counts @ _BELOW, counts.sum(axis=1).tolist()
+    usual = interpolate(INLIER_WINDOW, SIZES, shells.sum(axis=0)) / sum(totals)
+    for below, total, top in zip(shells[1:], totals[1:], tops[1:].tolist(), strict=True):
         if total == 0:
             trust += [1.0, 1.0]
             continue
@@ -89,7 +87,7 @@ class Noise:
 
     @classmethod
     def of(cls, census: Floats, trust: Floats) -> "Noise":
-        return cls(_below(trust @ census))
+        return cls(trust @ census @ _BELOW)
 
     def within(self, size: float) -> float:
         return interpolate(size, SIZES, self.below)
@@ -109,5 +107,5 @@ class Noise:
         near_misses = (self.within(9 * scale) - inside) / inside + 0.5 / n_rows
         crossing = chance_density(SIZES, self.below, scale) / inside - 2 / n_rows
         widening = (_WIDE_REACH - STANDARD_REACH) * max(1 - near_misses / _NEAR_MISSES, 0)
-        narrowing = np.interp(crossing, _CROSSING, (0, STANDARD_REACH - _NARROW_REACH))
-        return STANDARD_REACH + widening - float(narrowing)
+        narrowing = (STANDARD_REACH - _NARROW_REACH) * _ramp(crossing, *_CROSSING)
+        return float(STANDARD_REACH + widening - narrowing)

@@ -1,7 +1,7 @@
 """What every round of one regression shares."""
 
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from math import ceil
 
 import numpy as np
@@ -49,15 +49,18 @@ class Problem:
     def resolution(self, theta: Floats) -> float:
         """Return the residual size that rounding alone explains. Below it, a fit is exact."""
         base, per_slope = self._rounding
-        return float(base + np.abs(theta[1 : 1 + len(per_slope)]) @ per_slope)
+        return base + float(np.abs(theta).dot(per_slope))
 
     @cached_property
     def _rounding(self) -> tuple[float, Floats]:
-        """The error of a typical target, and of a typical cell of each number."""
+        """The error of a typical target, and of a typical cell of each term."""
         frame, precision = self.frame, self.sampler.layout.precision
-        centers = np.append(frame.target_center / frame.target_scale, frame.center / frame.scale)
-        errors = 1e-10 + 2 * precision * (1 + np.abs(centers))
-        return float(errors[0]), errors[1:]
+        errors = np.zeros(len(self.terms))
+        errors[0] = frame.target_center[0] / frame.target_scale[0]
+        errors[1 : 1 + len(frame.scale)] = frame.center / frame.scale
+        errors = 1e-10 + 2 * precision * (1 + np.abs(errors))
+        base, errors[0], errors[1 + len(frame.scale) :] = float(errors[0]), 0, 0
+        return base, errors
 
 
 @dataclass(frozen=True)
@@ -82,12 +85,7 @@ class Majority:
 
     @cached_property
     def plenty(self) -> float:
-        """From 0 to 1: how far there are enough rows to measure the inliers on their own.
-
-        With few rows a fit can hug a subset, and only the S-estimator's scale resists that.
-        """
-        few = 6 * self.n_free + 40
-        return min(max((self.n_rows - few) / few, 0.0), 1.0)
+        return plentiful(self.n_rows, self.n_free)
 
     def s_scale(self, ordered: Floats, weights: Floats) -> float:
         """Return the S-estimator's scale. Sizes are ascending, and weights add up to `n_rows`."""
@@ -120,11 +118,21 @@ class Majority:
         )
 
 
+def plentiful(n_rows: float, n_free: float) -> float:
+    """Say, from 0 to 1, how far there are enough rows to measure the inliers on their own.
+
+    With few rows a fit can hug a subset, and only the S-estimator's scale resists that.
+    """
+    few = 6 * n_free + 40
+    return min(max((n_rows - few) / few, 0.0), 1.0)
+
+
 def rounding_growth(leverage: Floats) -> Floats:
     """Return how much more rounding a row's residual carries than one at the centre."""
     return np.sqrt(1 + leverage.clip(max=FARTHEST_ROUNDING))
 
 
+@lru_cache(maxsize=4)
 def normal_slope(reach: float) -> float:
     """Return the mean of ψ′ at the normal: how much flatter the loss is than least squares'."""
     return float(_truncated_moments(reach)[:3] @ [1, -6, 5])

@@ -1,11 +1,12 @@
 """A shard's own high-breakdown fit: an S-estimate from several starts, then a few M-steps."""
 
 from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
-from quorumfit.contracts import Floats, Shard
+from quorumfit.contracts import Floats, Ints, Shard
 from quorumfit.models.frame import Chunk
 from quorumfit.models.linear.shells import Outskirts, inner_rows
 from quorumfit.models.linear.terms import mirror
@@ -14,13 +15,15 @@ from quorumfit.models.screens import require, require_finite, require_gram
 from quorumfit.numerics.concentration import concentrate
 from quorumfit.numerics.quantiles import middle
 
-_SCOUTING_STEPS = 2
+_SCOUTING_STEPS, _MOST_STEPS = 2, 200
+#: S-steps end when the scale changes by less than this share.
+_ROUGH, _FINE = 1.5e-2, 1e-9
 # Random subsets of as many rows as terms are seldom clean beyond this many terms.
 _MAX_TERMS_FOR_SUBSETS = 12
 _MAX_SUBSETS = 500
 #: In a table of no more rows than this, a few good rows often look like a bunch.
 _TINY_TABLE = 80
-_SUBSET_BUDGET = 100_000  # rows times subsets, over all shards
+_SUBSET_BUDGET = 30_000  # rows times subsets, over all shards
 
 
 @dataclass(frozen=True)
@@ -82,16 +85,18 @@ class Propose:
         require(all(0 <= size < np.inf for size in sizes), "its loss is impossible")
 
 
-@dataclass(frozen=True)
-class _Fits:
+class _Fits(NamedTuple):
     """Several fits to one sample, one a row."""
 
     thetas: Floats
     residuals: Floats
     weights: Floats
 
-    def take(self, rows: Any) -> "_Fits":
-        return _Fits(self.thetas[rows], self.residuals[rows], self.weights[rows])
+    def best(self, losses: Floats, count: int) -> "_Fits":
+        if count >= len(losses):
+            return self
+        rows = losses.argsort(kind="stable")[:count]
+        return _Fits(*(array.take(rows, axis=0) for array in self))
 
 
 class _Search:
@@ -99,7 +104,8 @@ class _Search:
 
     def __init__(self, problem: Problem, sample: Chunk, n_shards: int) -> None:
         self._problem, self._sample, self._n_shards = problem, sample, n_shards
-        self._y = np.ascontiguousarray(sample.targets[:, 0])
+        self._is_whole = n_shards == 1 and problem.n_rows <= problem.sampler.size
+        self._y = sample.targets.ravel()
         n_rows, n_terms = len(self._y), len(problem.terms)
         self._ones = np.ones(n_rows)
         penalty = min(n_rows / problem.total_weight, 1e12)
@@ -107,7 +113,7 @@ class _Search:
         self._gram = np.zeros((n_terms, n_terms))
         self._least_squares = self._start(self._ones[None])
         self._step(self._least_squares, 1, radius=np.inf)
-        n_free = problem.terms.freedom(mirror(self._gram), penalty)
+        n_free = problem.terms.freedom(self._gram, penalty)
         self._n_free = n_free
         if n_shards > 1:
             # Sparing a row for each parameter would cost a small shard its breakdown point. It
@@ -120,23 +126,30 @@ class _Search:
         if not self._majority.lost:
             return self._least_squares.thetas[[0, 0]], float(self._losses(self._least_squares)[0])
         # A tiny table's S-scale is the final one, so more starts go on, and to more digits.
-        is_final = self._n_shards == 1 and self._majority.plenty < 1
-        n_finalists, tolerance = (5, 1e-9) if is_final else (1, 1.5e-2)
-        scouts = self._start(np.vstack([self._halves(), self._subsets()]))
-        radii = self._step(scouts, _SCOUTING_STEPS)
-        best = scouts.take(np.argsort(radii, kind="stable")[:n_finalists])
-        self._step(best, 200, tolerance)
+        is_final = self._is_whole and self._majority.plenty < 1
+        n_finalists, rough = (5, _ROUGH / 10) if is_final else (1, _ROUGH)
+        scouts = self._start(self._halves())
+        if len(subsets := self._subsets()):
+            drawn = self._start(subsets)
+            promising = drawn.best(self._step(drawn, 1), len(subsets) // 6 + 1)
+            scouts = self._start(np.concatenate([scouts.weights, promising.weights]))
+        best = scouts.best(self._step(scouts, _SCOUTING_STEPS), n_finalists)
+        self._step(best, _MOST_STEPS, rough)
         losses = self._losses(best)
-        theta, residuals = best.thetas[losses.argmin()], best.residuals[losses.argmin()]
+        best, loss = best.best(losses, 1), losses.min()
         # A fit that outliers have captured rejects good rows only, so those make a clean start.
-        rival = self._start(_lower_half(-np.abs(residuals))[None])
+        rival = self._start(_lower_halves(-np.abs(best.residuals)))
         self._step(rival, _SCOUTING_STEPS)
-        loss, rival_loss = losses.min(), self._losses(rival)[0]
+        rival_loss = self._losses(rival)[0]
         if rival_loss < (1.5 if is_final else 1.1) * loss:
-            self._step(rival, 200, tolerance)
+            self._step(rival, _MOST_STEPS, rough)
             rival_loss = self._losses(rival)[0]
-        both = np.array([theta, rival.thetas[0]])
-        return (both, float(loss)) if loss <= rival_loss else (both[::-1], float(rival_loss))
+        if rival_loss < loss:
+            best, rival, loss = rival, best, rival_loss
+        if is_final:
+            self._step(best, _MOST_STEPS, _FINE)
+            loss = self._losses(best)[0]
+        return np.concatenate([best.thetas, rival.thetas]), float(loss)
 
     def polish(self, theta: Floats, n_steps: int) -> tuple[Floats, Floats, float]:
         """Regain efficiency with a few M-steps. Also return the inliers' Gram matrix and scale."""
@@ -153,15 +166,8 @@ class _Search:
         """Starts that need no luck: each is clean for some way in which outliers can lie."""
         y, residuals = self._y, self._least_squares.residuals[0]
         central_y = np.abs(y - middle(np.sort(y)))
-        return np.array(
-            [
-                self._ones,
-                _lower_half(central_y),
-                _lower_half(self._sample.leverage + central_y**2),
-                _lower_half(residuals),
-                _lower_half(-residuals),
-            ]
-        )
+        orders = [np.zeros(len(y)), central_y, self._sample.leverage + central_y**2]
+        return _lower_halves(np.array([*orders, residuals, -residuals]))
 
     def _subsets(self) -> Floats:
         """Random starts of as many rows as parameters, which tiny data needs."""
@@ -172,15 +178,17 @@ class _Search:
         count = min(7 * 2**size, _MAX_SUBSETS, _SUBSET_BUDGET // n_rows) // self._n_shards
         if count == 0:
             return np.empty((0, n_rows))
-        lots = np.random.default_rng(self._problem.sampler.seed).random((count, n_rows))
         # Lots go by rank, so that the subsets do not depend on the order of the rows.
-        lots[:, np.lexsort([self._sample.leverage, self._y])] = lots.copy()
-        return (lots <= np.partition(lots, size - 1)[:, size - 1, None]).astype(np.float64)
+        by_rank = np.lexsort([self._sample.leverage, self._y])
+        chosen = by_rank[_random_ranks(count, size, n_rows, self._problem.sampler.seed)]
+        subsets = np.zeros((count, n_rows))
+        subsets[np.arange(count)[:, None], chosen] = 1
+        return subsets
 
     def _start(self, weights: Floats) -> _Fits:
         count = len(weights)
         thetas = np.zeros((count, len(self._problem.terms)))
-        return _Fits(thetas, self._y[None].repeat(count, 0), weights.astype(np.float64))
+        return _Fits(thetas, self._y[None].repeat(count, 0), weights.copy())
 
     def _losses(self, fits: _Fits) -> Floats:
         ordered = np.sort(np.abs(fits.residuals))
@@ -214,9 +222,14 @@ class _Search:
         return radii
 
 
-def _lower_half(values: Floats) -> Floats:
-    """Flag the values up to the median, with those that only rounding sets apart from it."""
+@lru_cache(maxsize=8)
+def _random_ranks(count: int, size: int, n_rows: int, seed: int) -> Ints:
+    lots = np.random.default_rng(seed).random((count, n_rows))
+    return lots.argpartition(size - 1)[:, :size].copy()
+
+
+def _lower_halves(values: Floats) -> Floats:
+    """Flag each row's values up to its median, with those that only rounding sets apart from it."""
     ordered = np.sort(values)
-    n_rows = len(ordered)
-    slack = 1e-5 * (ordered[n_rows // 2] - ordered[n_rows // 8]) + 1e-9
-    return (values <= ordered[n_rows // 2] + slack).astype(np.float64)
+    median, low = (ordered[:, values.shape[1] // parts, None] for parts in (2, 8))
+    return (values <= median + 1e-5 * (median - low) + 1e-9).astype(np.float64)

@@ -105,7 +105,7 @@ class Refinement:
         if grows or bounces:
             # Half a step is about that of reweighted least squares, which never diverges.
             step = step / 2
-        if shift > old.reach and self._problem.terms.ridge.any():
+        if shift > old.reach and self._problem.terms.has_ridge:
             # A ridge pulls even an exact fit off its rows, which are no outliers for that.
             self._tuner.least_scale = shift * old.scale
         moved = replace(old, theta=old.theta + step)

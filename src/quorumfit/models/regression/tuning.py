@@ -9,7 +9,7 @@ from quorumfit.contracts import Flags, Floats
 from quorumfit.models.linear.shells import N_INNER
 from quorumfit.models.regression.census import Noise, outlier_cutoff, shell_trust, weights_of_bins
 from quorumfit.models.regression.ledger import Ledger
-from quorumfit.models.regression.problem import STANDARD_REACH, Majority, Problem
+from quorumfit.models.regression.problem import STANDARD_REACH, Majority, Problem, plentiful
 from quorumfit.models.regression.sums import Estimate
 
 _TIGHT_REACH = 2.0
@@ -68,12 +68,15 @@ class Tuner:
 
     def _scale(self, noise: Noise, counted_at: float) -> float:
         majority = self._majority
+        plenty = plentiful(max(self.n_rows, majority.n_rows), majority.n_free)
+        if plenty == 0:
+            return self._s_scale
         n_inliers = self.n_rows * noise.within(STANDARD_REACH) / max(noise.below[-1], 1e-300)
         shrinkage = max(1 - majority.n_free / max(n_inliers, 1), 0.25)
         # No more than max_outliers of the rows may end beyond the cutoff.
         least = noise.quantile(1 - majority.max_outliers) / outlier_cutoff(self.n_rows)
         own = counted_at * max(noise.scale() / np.sqrt(shrinkage), least)
-        return own**majority.plenty * self._s_scale ** (1 - majority.plenty)
+        return own**plenty * self._s_scale ** (1 - plenty)
 
     def _rule(self, estimate: Estimate, scale: float, reach: float, trust: Floats) -> Estimate:
         if not self._majority.lost:
@@ -88,5 +91,7 @@ class Tuner:
 
 def regrouped(old: Estimate, new: Estimate, census: Floats) -> float:
     """Return roughly what share of the fit's information a change of trust lets in or out."""
+    if not np.count_nonzero(new.trust != old.trust):
+        return 0.0
     information = (census @ weights_of_bins(new.reach)[0]) * new.guard.tops.repeat(2)
     return float(np.abs(new.trust - old.trust) @ information / max(information.sum(), 1e-300))
