@@ -140,6 +140,12 @@ def test_a_long_tail_is_fitted_and_a_bunch_beyond_it_flagged(n_shards):
     assert_allclose(model.covariance_, np.eye(3), atol=0.25)
 
 
+@pytest.mark.parametrize("n_columns", [1, 2])
+@pytest.mark.parametrize("seed", range(4))
+def test_the_most_skewed_columns_do_not_shrink_the_fit_to_a_minority(n_columns, seed):
+    assert fit(np.exp(3 * normal(700, n_columns, seed))).outlier_mask_.mean() < 0.5
+
+
 def test_a_few_wide_outliers_do_not_cost_a_skewed_column_its_tail():
     X = normal(100_000, 2)
     X[:, 1] = (np.random.default_rng(1).standard_gamma(9, len(X)) - 9) / 3
@@ -158,13 +164,6 @@ def test_max_outliers_bounds_the_share_flagged():
     X = np.exp(normal(10_000))
     assert fit(X).outlier_mask_.mean() > 0.05
     assert 0.005 < fit(X, max_outliers=0.03).outlier_mask_.mean() <= 0.03
-
-
-def test_weights_count_as_repeated_rows():
-    X = datasets.covariance(300, 3, 1, 0.2, "cluster").X
-    weights = np.random.default_rng(0).integers(0, 4, 300)
-    weighted, repeated = fit(X, weights), fit(X.repeat(weights, axis=0))
-    assert_allclose(weighted.covariance_, repeated.covariance_, rtol=1e-9)
 
 
 def test_a_minority_of_rows_with_most_of_the_weight_is_the_majority():

@@ -43,11 +43,11 @@ def pursue(offsets: Floats, pool: Flags, n_steps: int, is_white: bool, values: F
 @kernel(error_model="numpy")
 def densest(
     values: Floats, ordered: Floats, count: int, pool: Flags, kept: Flags, inside: Flags
-) -> float:
+) -> tuple[int, float]:
     """Mark the shortest interval that holds `count` of the pool's values, which are `ordered`.
 
-    Return the `kept` points' mean squared distance from its middle, in half widths, or infinity
-    if they leave out a tenth of it.
+    Return how many `kept` points it holds, and the sum of all their squared distances from its
+    middle, in half widths.
     """
     low, high = ordered[0], ordered[count - 1]
     for i in range(len(ordered) - count + 1):
@@ -55,12 +55,10 @@ def densest(
             low, high = ordered[i], ordered[i + count - 1]
     middle = (low + high) / 2
     reach = max(high - middle, middle - low) * TIES
-    n_kept = n_left_out = 0
-    total = 0.0
+    n_held, total = 0, 0.0
     for i in range(len(values)):
         gap = values[i] - middle
         inside[i] = pool[i] & (abs(gap) <= reach)
-        n_kept += kept[i]
-        n_left_out += inside[i] > kept[i]
+        n_held += inside[i] & kept[i]
         total += gap * gap * kept[i]
-    return np.inf if 10 * n_left_out > count else total / (n_kept * reach * reach)
+    return n_held, total / (reach * reach)

@@ -88,7 +88,7 @@ class Testimony:
         np.clip(shapes, -_FARTHEST, _FARTHEST, out=shapes)
         return means.clip(-_FARTHEST, _FARTHEST), shapes, sizes / max(dof, 1)
 
-    def verdicts(self) -> tuple[Flags, Flags]:
+    def verdicts(self, seeks_bloc: bool = False) -> tuple[Flags, Flags]:
         """Return the shards whose means agree, and those whose means and covariances both do."""
         metric, k = self.metric, len(self.counts)
         everyone = np.ones(k, dtype=bool)
@@ -107,32 +107,25 @@ class Testimony:
         dof = np.full(k, n_axes * ((n_axes + 1) / 2 + off) + bool(metric.n_left))
         shapes /= typical
         stay = by_mean & _agreeing(shapes, replace(jury, dof=dof), excuse)[0]
-        if stay.all() or not stay.any():
-            return everyone, everyone
-        # A tight minority, such as stuck sensors, passes any gate whole and must not take over.
-        if 2 * self.weights[stay].sum() <= self.weights.sum():
-            inner, outer = (np.average(sizes[side], weights=say[side]) for side in (stay, ~stay))
-            if 2 * inner < outer:
-                return everyone, everyone
-        return by_mean, stay
+        if not stay.any() or self._is_tight_minority(stay, sizes):
+            by_mean = stay = everyone
+        if not seeks_bloc:
+            return by_mean, stay
+        bloc = np.zeros(k, dtype=bool)
+        bloc[stay] = _bloc(means[stay], typical / self.counts[stay], say[stay])
+        return by_mean & ~bloc, stay & ~bloc
 
-    def bloc(self) -> Flags:
-        """Return the lesser camp, if the means part in two, though none is far enough off alone."""
-        means, _, sizes = self.features()
+    def _is_tight_minority(self, shards: Flags, sizes: Floats) -> bool:
+        """Such shards, like stuck sensors, pass any gate whole and must not take over."""
+        if 2 * self.weights[shards].sum() > self.weights.sum():
+            return False
         say = self.weights * self.kept
-        variances = max(float(weighted_median(sizes, say)), 1.0) / self.counts
-        means -= np.average(means, axis=0, weights=self.counts)
-        direction = widest_direction(means / np.sqrt(variances)[:, None])
-        if direction is None:
-            return np.zeros(len(means), dtype=bool)
-        return find_bloc(means @ direction, variances, say)
+        inner, outer = (np.average(sizes[side], weights=say[side]) for side in (shards, ~shards))
+        return bool(2 * inner < outer)
 
     def objections(self, seeks_bloc: bool) -> dict[int, Objection]:
         """Return the dissenters, each with the column on which it disagrees most."""
-        by_mean, stay = self.verdicts()
-        if seeks_bloc:
-            bloc = np.flatnonzero(stay)[self.only(stay).bloc()]
-            by_mean[bloc] = stay[bloc] = False
+        by_mean, stay = self.verdicts(seeks_bloc)
         shares = self.weights * self.kept * stay
         shares /= shares.sum()
         mean, product = shares @ self.means, np.tensordot(shares, self.products, 1)
@@ -174,6 +167,15 @@ class Testimony:
             return white
         factor = np.sqrt(metric.residual_dof / (metric.noise * metric.n_left))
         return np.concatenate([white, (vectors - along @ metric.axes.T) * factor], axis=-1)
+
+
+def _bloc(means: Floats, variances: Floats, say: Floats) -> Flags:
+    """Return the lesser camp, if the means part in two though none is far enough off alone."""
+    offsets = means - np.average(means, axis=0, weights=1 / variances)
+    direction = widest_direction(offsets / np.sqrt(variances)[:, None])
+    if direction is None:
+        return np.zeros(len(means), dtype=bool)
+    return find_bloc(offsets @ direction, variances, say)
 
 
 def _agreeing(features: Floats, jury: Jury, excuse: Floats) -> tuple[Flags, Floats]:

@@ -112,33 +112,34 @@ def degeneracies(fit: CloudFit, names: Sequence[Hashable]) -> list[str]:
     """Say in plain words in which directions the fitted rows hardly vary, or not at all."""
     cloud, space = fit.cloud, fit.space
     constant = cloud.spreads == 0
-    if constant.all():
+    if not np.count_nonzero(cloud.spreads):
         return [
             "Most rows are identical, so the centre is that row, every variance is zero, and any "
             "other row is an outlier. Lower max_outliers to fit the other rows too."
         ]
-    notes = []
-    if constant.any():
+    notes, floor, tied = [], space.floor(cloud), space.frame.tied & ~constant
+    n_varying = np.count_nonzero(cloud.spreads)
+    if n_varying < space.n_columns:
         notes.append(
             f"Constant in the fitted rows, with a variance of 0: {_list(names, constant)}."
         )
-    if (space.frame.tied & ~constant).any():
+    if np.count_nonzero(tied):
         notes.append(
-            f"Most rows tie on one value in {_list(names, space.frame.tied & ~constant)}. The "
+            f"Most rows tie on one value in {_list(names, tied)}. The "
             "usual other values there are fitted like a dummy's, and not taken for outliers."
         )
-    drowned = ~constant & (cloud.spreads <= space.floor(cloud))
-    if drowned.any() and not space.own_scales:
+    drowned = ~constant & (cloud.spreads <= floor)
+    if not space.own_scales and np.count_nonzero(drowned):
         notes.append(
             f"Beside the other columns, {_list(names, drowned)} vary too little for their "
             "outliers to show. Use scale=True if the columns have different units."
         )
         return notes
-    rank, n_varying = fit.whitener().shape[1], int((~constant).sum())
+    rank = fit.whitener().shape[1]
+    if rank >= n_varying:
+        return notes
     left = cloud.spreads.sum() - cloud.variances[:rank].sum()
-    if rank < n_varying and left <= (space.rounding.mean() + space.floor(cloud)) * (
-        n_varying - rank
-    ):
+    if left <= (space.rounding.mean() + floor) * (n_varying - rank):
         outside = 1 - np.square(cloud.axes[:, :rank]).sum(axis=1)
         notes.append(
             f"The fitted rows lie on a hyperplane: they span {rank} dimensions in {n_varying} "

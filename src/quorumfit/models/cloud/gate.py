@@ -10,8 +10,8 @@ from quorumfit.models.cloud.metric import ORTHOGONAL, SCORE, Metric, Ruler
 from quorumfit.models.frame import Chunk
 from quorumfit.numerics.standardize import LARGEST
 
-#: The rows of `Gate.limits`, and one more. Rows just past `FLAG` show how crowded the border is.
-KEEP, FLAG, RIM, FAR = range(4)
+#: The rows of `Gate.limits`. Rows between the last two show how crowded the border is.
+KEEP, FLAG, RIM = range(3)
 #: The shares of Gaussian rows that a cutoff may leave out.
 LEAST_TAIL, MOST_TAIL = 5e-4, 0.025
 #: Stands for no cutoff.

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special.cython_special import chdtri, ndtri
+from scipy.special.cython_special import ndtri
 
 from quorumfit.contracts import Flags, Floats
 from quorumfit.models.cloud.gate import CLIPPED
@@ -12,7 +12,7 @@ from quorumfit.models.cloud.metric import champion
 from quorumfit.models.cloud.space import FLAT, Space
 from quorumfit.models.frame import Chunk
 from quorumfit.numerics.axes import axes_of_rows
-from quorumfit.numerics.ellipsoids import READMITTED_TAIL, TIES, attract, whiten
+from quorumfit.numerics.ellipsoids import TIES, attract, whiten
 from quorumfit.numerics.pursuit import densest, pursue
 from quorumfit.numerics.quantiles import middle
 
@@ -26,10 +26,10 @@ _MOST_PEELS = 3
 
 
 def majority(sample: Chunk, space: Space, pooled: bool) -> tuple[Flags, float]:
-    """Return the rows to keep and the factor by which their covariance must grow to admit them.
+    """Return the rows to keep and the factor by which their covariance must grow to hold the core.
 
-    Rows too few for an ellipsoid are nearly all kept, or only their core if the fit will be
-    `pooled` with others.
+    Rows too few for an ellipsoid are nearly all kept. If the fit will be `pooled` with others,
+    only their core is, and the vote sets the size.
     """
     rows, radii = sample.z[:, 1:], sample.leverage
     n_rows = len(rows)
@@ -70,9 +70,7 @@ def _ellipsoid(points: Floats, ridge: Floats, n_core: int, pooled: bool) -> tupl
         return plausible, 1.0
     n_core = min(max(n_core, (n_points + size + 1) // 2), n_plausible)
     best = _Search(points, ridge, n_core).run(radii <= ordered[n_core - 1] * TIES, plausible)
-    # Many copies of one row shrink a covariance until the rest of the core is beyond any cutoff.
-    edge = best.stretch * chdtri(size + 0.0, 1 - n_core / (n_points + 1))
-    return best.kept, max(edge / chdtri(size + 0.0, READMITTED_TAIL), 1.0)
+    return best.kept, 1.0 if pooled else best.stretch
 
 
 def _ball(points: Floats, n_core: int) -> Floats:
@@ -127,11 +125,12 @@ class _Search:
         """Fit from the pool's densest core along a direction, unless `best` explains that core."""
         values, core = np.empty(self._n_points), np.empty(self._n_points, dtype=bool)
         pursue(offsets, pool, n_steps, is_white, values)
-        spread = densest(values, np.sort(values[pool]), self._n_core, pool, best.kept, core)
-        share = self._n_core / (np.count_nonzero(best.kept) + 1)
-        # The product is near one if the kept points are normal along the direction.
-        chance = 1 + 4 / self._n_points**0.5
-        if 1 / chance < spread * ndtri((1 + share) / 2) ** 2 < chance:
+        ordered, n_kept = np.sort(values[pool]), int(np.count_nonzero(best.kept))
+        n_held, squares = densest(values, ordered, self._n_core, pool, best.kept, core)
+        # This is near one if the kept points are normal along the direction.
+        excess = squares / n_kept * ndtri((1 + n_held / (n_kept + 1)) / 2) ** 2
+        chance = 1 + 5 / self._n_points**0.5 + self._size / self._n_points
+        if n_held > 2 / 3 * self._n_core and 1 / chance < excess < chance:
             return None
         return self._attracted(core)
 

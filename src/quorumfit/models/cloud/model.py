@@ -68,8 +68,7 @@ class CloudModel:
         self._sampler = settings.sampler(layout, n_shards, seed)
         self._survey = Survey(self._sampler, n_shards)
         self._is_alone = n_shards == 1
-        self._n_steps = self._n_widenings = 0
-        self._counts: list[int] = []
+        self._n_widenings = 0
         self._strikes: Counter[int] = Counter()
         self._objections: dict[int, Objection] = {}
         self._centers: dict[int, Floats] = {}
@@ -140,15 +139,10 @@ class CloudModel:
         sums = combine([summaries.values[j] for j in agreeing], weights[agreeing])
         self._weight = sums.kept * float(weights[agreeing].sum())
         n_rows = float(max(sums.count, self._whole * self._weight))
-        left = self._refinement.step(sums, n_rows, self._whole)
-        # The bar falls with each step, since rows at the cutoff can go in and out for ever.
-        self._n_steps += 1
-        is_moving = left > (0.01 if self._whole else 0.2) * self._n_steps**2
-        if is_moving and not self._is_cycling(sums.count):
-            return self._ask()
-        if self._whole:
-            return None
-        self._whole, self._n_steps, self._counts = True, 1, []
+        if self._refinement.step(sums, n_rows, self._whole):
+            if self._whole:
+                return None
+            self._whole = True
         return self._ask()
 
     def audit(self, with_mask: bool) -> Audit:
@@ -193,11 +187,6 @@ class CloudModel:
             for shard, proposal in zip(proposals.shards, proposals.values, strict=True)
             if proposal.cloud and proposal.count >= _CROWD and proposal.cloud.spreads.any()
         }
-
-    def _is_cycling(self, count: int) -> bool:
-        """Say whether the kept rows have twice come back to this many, from fewer."""
-        earlier, self._counts = self._counts, [*self._counts, count]
-        return earlier.count(count) >= 2 and count > earlier[-1]
 
     def _flags_too_many(self, parts: list[Sums], weights: Floats) -> bool:
         may_widen = self._n_widenings < _MAX_WIDENINGS

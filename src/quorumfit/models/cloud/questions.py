@@ -59,9 +59,9 @@ class Propose:
         suspects = hidden_axes(sample, kept, cloud, space) if space.partial else None
         if self.whole:
             refinement = Refinement.of_leads(space, Leads(cloud, suspects, count))
-            for step in range(1, _MAX_LOCAL_PASSES + 1):
+            for _ in range(_MAX_LOCAL_PASSES):
                 sums = refinement.question(self.sampler, whole=True)(shard)
-                if sums.count == 0 or refinement.step(sums, sums.count, False) < 0.01 * step**2:
+                if sums.count == 0 or refinement.step(sums, sums.count, whole=True):
                     break
             cloud = refinement.cloud or cloud
         return Proposal(cloud, suspects, count, density)

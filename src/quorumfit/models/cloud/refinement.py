@@ -9,11 +9,9 @@ import numpy as np
 from quorumfit.contracts import Floats
 from quorumfit.models.cloud.fit import CloudFit
 from quorumfit.models.cloud.gate import (
-    FAR,
     FLAG,
     KEEP,
     MOST_TAIL,
-    RIM,
     Calibration,
     consistency,
 )
@@ -49,6 +47,7 @@ class Refinement:
         self.cloud = cloud  # behind the metric: a vote's winner has none until the first step
         self.leads, self.probe = leads, None
         self._has_long_tail = False
+        self._counts: dict[bool, list[int]] = {False: [], True: []}  # kept, on samples and whole
         if space.wide:
             self.probe = completed(metric.axes, space.n_axes, space.seed, leads.cloud.axes)
         self._move(metric, calibration)
@@ -71,44 +70,52 @@ class Refinement:
         """Let more rows through, and leave the estimate as it is."""
         self._move(self.metric, replace(self.calibration, slack=self.calibration.slack * factor))
 
-    def step(self, sums: Sums, n_rows: float, whole: bool) -> float:
-        """Adopt the fit of these sums. Return the squared error left, in sampling variances."""
+    def step(self, sums: Sums, n_rows: float, whole: bool) -> bool:
+        """Adopt the fit of these sums, of samples or of `whole` shards. Say if it has settled."""
+        left, counts = self._adopt(sums, n_rows, whole), self._counts[whole]
+        is_cycling = counts.count(sums.count) >= 2 and sums.count > counts[-1]
+        counts.append(sums.count)
+        # The bar falls with each step, since rows at the cutoff can go in and out for ever.
+        n_steps = len(counts) + bool(whole and self._counts[False])
+        return is_cycling or left <= (0.01 if whole else 0.2) * n_steps**2
+
+    def _adopt(self, sums: Sums, n_rows: float, whole: bool) -> float:
+        """Move to the new fit, and return the squared error left, in sampling variances."""
         before, tail = self.space, self.calibration.keep_tail
         cloud, change = self._solve(sums, n_rows)
         if whole:
             self.space = before.without_lone_values(cloud, n_rows)
         if self.probe is not None:
             self.probe = cloud.axes
-        calibration = Calibration(
-            n_rows, self._next_tail(sums), sums.dispersions, self.calibration.slack
-        )
+        crowd, next_tail = self._border(sums)
+        calibration = Calibration(n_rows, next_tail, sums.dispersions, self.calibration.slack)
         self.cloud = cloud
         self._move(self.space.metric(cloud), calibration)
         # A lone value has just lost its excuse, so the rows must be sifted once more.
         if self.space is not before and cloud.spreads[before.steps != self.space.steps].any():
             return math.inf
-        rim = float(sums.shares[FLAG] - sums.shares[RIM])
-        echo = min(_ECHO * max(tail * whole, calibration.keep_tail, rim / 2), 0.5)
+        echo = min(_ECHO * max(tail * whole, calibration.keep_tail, crowd / 2), 0.5)
         echo = 0.5 if whole and self.space.wide else echo
         unsettled = not tail / 4 <= calibration.keep_tail <= tail * 4
         return change * min(n_rows, _MOST_ROWS) * (echo / (1 - echo)) ** 2 + 0.03 * unsettled
 
-    def _next_tail(self, sums: Sums) -> float:
-        """Return the share of Gaussian rows to leave out of the next step.
+    def _border(self, sums: Sums) -> tuple[float, float]:
+        """Return the share of rows that crowd the border, and the Gaussian tail to leave out.
 
         Outliers that crowd the border would drag it outwards step by step, so it draws back. That
         would only shrink a cloud with a long tail of its own, whose rows thin out steadily: those
         of a bunch end at once, and those of a wider cloud go on.
         """
-        past = sums.shares.tolist()
-        inner = past[KEEP] - past[FLAG] - self.calibration.keep_tail * sums.kept
-        rim, outer = past[FLAG] - past[RIM], past[RIM] - past[FAR]
-        chance = 2 * ((past[KEEP] - past[FAR]) * sums.kept / sums.count) ** 0.5
-        self._has_long_tail |= 0.7 * rim < inner < 3 * rim and 0.15 * rim < outer < inner - chance
-        if self._has_long_tail:
-            return 0.0
-        drag = rim / sums.kept * (self.gate.limits.item(FLAG, SCORE) - self.metric.dof)
-        return MOST_TAIL * min(drag / _DRAG, 1) ** 3
+        inner, near, rest, outer = sums.shells
+        rim = near + rest
+        chance = 2 * ((inner + rim + outer) / sums.count) ** 0.5
+        inner -= self.calibration.keep_tail
+        thins_out = 0.7 * rim < inner < 3 * rim and 0.15 * rim < outer < 1.2 * inner - chance
+        is_cut_to_a_minority = sums.kept < 0.5 < sums.kept * (1 + inner + rim)
+        self._has_long_tail |= thins_out or is_cut_to_a_minority
+        crowd = min(rim, 5 * near)  # A bunch at the far side of the rim is no threat.
+        drag = crowd * (self.gate.limits.item(FLAG, SCORE) - self.metric.dof)
+        return crowd, 0.0 if self._has_long_tail else MOST_TAIL * min(drag / _DRAG, 1) ** 3
 
     def _move(self, metric: Metric, calibration: Calibration) -> None:
         self.metric, self.calibration = metric, calibration

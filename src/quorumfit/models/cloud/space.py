@@ -1,5 +1,6 @@
 """What the coordinator and the shards agree on before they fit a cloud."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -51,10 +52,7 @@ class Space:
         seed: int,
     ) -> "Space":
         """Build on the survey's frame and on its pooled quantiles, of shape (count, n_columns)."""
-        # Values whose squares overflow are faults, not the other level of a dummy.
-        absurd = frame.tied & (frame.scale / LARGEST > np.maximum(np.abs(frame.center), 1))
-        scale = np.where(absurd, np.maximum(np.abs(frame.center), 1), frame.scale)
-        coarse, scale = _coarse_columns(quantiles, replace(frame, scale=scale))
+        coarse, scale = _coarse_columns(quantiles, frame)
         scale = np.minimum(scale, _WIDEST)
         steps = coarse.astype(np.float64)
         if not own_scales:
@@ -63,7 +61,7 @@ class Space:
             steps *= (np.minimum(scale, common) / common) ** 2
             scale = np.full_like(scale, common)
         with np.errstate(over="ignore"):
-            sizes = np.where(frame.tied, 0, np.abs(frame.center)) / scale
+            sizes = np.abs(frame.center) * ~frame.tied / scale
         rounding = (precision * (np.minimum(sizes, _FARTHEST) + 4)) ** 2
         n_columns = len(scale)
         wide = n_columns > max(min(_WIDE, n_rows), 4 * (n_components + _SPARE_AXES))
@@ -89,22 +87,22 @@ class Space:
     def metric(self, cloud: Cloud) -> Metric:
         """Pad a cloud, so that a dummy's rarer value is as ordinary as one deviation elsewhere."""
         cloud = cloud.settled(self.n_components, self.seed) if self.partial else cloud
-        steps = self.steps * cloud.spreads.any()  # Most rows on one point are an exact fit.
+        # Most rows on one point are an exact fit.
+        steps = self.steps if np.count_nonzero(cloud.spreads) else np.zeros(self.n_columns)
         count, floor = self.n_components, self.floor(cloud)
         axes, variances = cloud.axes[:, :count], cloud.variances[:count]
-        if not self.partial and steps.any():
+        if not self.partial and np.count_nonzero(steps):
             scatter = cloud.scatter()
             padded, axes = axes_of_matrix(scatter + np.diag(steps), count)
-            variances = np.einsum("ij,ij->j", axes, scatter @ axes)
-            variances, padded = _real(variances, floor), _real(padded, floor)
-            padded = padded + self.rounding @ axes**2 + floor
+            variances = _real(np.vecdot(axes.T, axes.T @ scatter), floor)
+            padded = _real(padded, floor) + self.rounding @ axes**2 + floor
         else:
             variances = _real(variances, floor)
             padded = variances + (steps + self.rounding) @ axes**2 + floor
-        dof = max(float((variances / padded).sum()), 0.0)
+        dof = float(variances @ (1 / padded))
         if not self.partial:
             return Metric(cloud.center, axes, padded, floor, dof)
-        outside = np.maximum(1 - np.einsum("ij,ij->i", axes, axes), 0)
+        outside = np.maximum(1 - np.vecdot(axes, axes), 0)
         residual, residual_dof, skew_dof = _remainder(cloud, count, floor)
         blur = float(self.rounding @ outside) + floor
         leeway = 4 * float((steps * outside).max()) + 16 * blur
@@ -116,26 +114,32 @@ class Space:
     def without_lone_values(self, cloud: Cloud, n_rows: float) -> "Space":
         """Stop sparing the columns in which at most one row differs from all the others."""
         lone = self.frame.tied & (cloud.spreads * n_rows < 1.5 * self.steps)
-        return replace(self, steps=self.steps * ~lone) if lone.any() else self
+        return replace(self, steps=self.steps * ~lone) if np.count_nonzero(lone) else self
 
 
 def _coarse_columns(quantiles: Floats, frame: Frame) -> tuple[Flags, Floats]:
     """Find the columns of many ties or of two values, and measure them by their other values."""
     with np.errstate(over="ignore"):
         gaps = np.sort(np.abs(quantiles - frame.center), axis=0)
-    gaps = np.minimum(gaps, np.finfo(np.float64).max)
-    count, n_ties = len(gaps), (gaps == 0).sum(axis=0)
+    count, run = len(gaps), max(math.ceil(_COARSE * len(gaps)), 3)
+    has_run = np.count_nonzero(gaps[run - 1 :] * (1 - 3e-9) <= gaps[: 1 - run])
+    if not (has_run or np.count_nonzero(frame.tied)):
+        return frame.tied, frame.scale
+    # Values whose squares overflow are faults, not the other level of a dummy.
+    size = np.maximum(np.abs(frame.center), 1)
+    scale = np.where(frame.tied & (frame.scale / LARGEST > size), size, frame.scale)
+    gaps, n_ties = np.minimum(gaps, np.finfo(np.float64).max), (gaps == 0).sum(axis=0)
     typical = gaps[np.minimum((count + n_ties - 1) // 2, count - 1), np.arange(gaps.shape[1])]
     # An evenly split dummy has its median between its values.
     alike = (np.abs(gaps - typical) <= 1e-9 * typical).sum(axis=0) > max(2 * _COARSE * count, 4)
-    many = (n_ties >= max(_COARSE * count, 3)) & (typical / LARGEST < frame.scale)
-    scale = np.where(many & ~frame.tied, np.maximum(typical, frame.scale), frame.scale)
+    many = (n_ties >= run) & (typical / LARGEST < scale)
+    scale = np.where(many & ~frame.tied, np.maximum(typical, scale), scale)
     return frame.tied | many | alike, scale
 
 
 def _real(variances: Floats, floor: float) -> Floats:
     """Zero the variances that are mere rounding, lest they count as part of a dimension."""
-    return np.where(variances > floor / 10, variances, 0.0)
+    return variances * (variances > floor / 10)
 
 
 def _remainder(cloud: Cloud, count: int, floor: float) -> tuple[float, float, float]:

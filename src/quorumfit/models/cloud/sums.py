@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from quorumfit.contracts import Floats, Shard
-from quorumfit.models.cloud.gate import KEEP, RIM, Gate
+from quorumfit.models.cloud.gate import KEEP, Gate
 from quorumfit.models.cloud.metric import SUSPECT
 from quorumfit.models.frame import Chunk, Frame
 from quorumfit.models.sampling import Sampler
@@ -15,6 +15,9 @@ from quorumfit.models.screens import require, require_finite, require_gram
 from quorumfit.numerics.sifting import sift
 
 _SLACK = 1 + 1e-6
+#: Rows are counted past these blends of the gate's limits: KEEP, FLAG, a quarter of the way from
+#: there to RIM, RIM, and twice that.
+_LEVELS = np.array([[1, 0, 0], [0, 1, 0], [0, 0.75, 0.25], [0, 0, 1], [0, 0, 2]])
 
 
 @dataclass(frozen=True)
@@ -24,13 +27,18 @@ class Sums:
     moments: Floats  # of z times z, or for wide data of z times (1, z @ probe)
     squares: Floats  # of each column's square
     roots: Floats  # (2, 2): of the score and orthogonal distances to the powers 2/3 and 4/3
-    shares: Floats  # of the rows beyond `KEEP`, `FLAG`, `RIM` and `FAR`
+    shares: Floats  # of the rows past each of `_LEVELS`
     count: int  # rows kept
     density: float  # usable weight per row held
 
     @property
     def kept(self) -> float:
         return float(self.moments[0, 0])
+
+    @property
+    def shells(self) -> list[float]:
+        """The weight between each level and the next, as a multiple of the kept weight."""
+        return [(inner - outer) / self.kept for inner, outer in pairwise(self.shares.tolist())]
 
     def centered(self) -> tuple[Floats, Floats, Floats]:
         """Return the kept rows' mean, their covariance (times any probe) and their variances."""
@@ -79,7 +87,7 @@ class Summarize:
     def _sum(self, chunks: Iterable[Chunk], density: float | None = None) -> Sums:
         """Sum over chunks. For a sample, whose rows weigh alike, give the shard's density."""
         ruler, limits, probe = self.gate.ruler, self.gate.limits, self.probe
-        levels, n_kinds = np.concatenate([limits, 2 * limits[RIM:]]), 1 + ruler.partial
+        levels, n_kinds = _LEVELS @ limits, 1 + ruler.partial
         moments, roots, shares = np.zeros(self._shape), np.zeros((2, 2)), np.zeros(len(levels))
         squares = moments.diagonal() if probe is None else np.zeros(len(moments))
         cutoffs, count, n_rows = limits[KEEP, :n_kinds, None], 0, 0
@@ -109,7 +117,7 @@ class Summarize:
         self.sampler.screen(answer.density)
         require_finite(answer.squares, (self._shape[0] - 1,), "spread")
         require_finite(answer.roots, (2, 2), "dispersion")
-        require_finite(answer.shares, (4,), "share of outliers")
+        require_finite(answer.shares, (len(_LEVELS),), "share of outliers")
         self._screen_moments(answer)
         kept, shares, count = answer.kept, answer.shares.tolist(), answer.count
         most = 1e15 if n_rows is None else max(n_rows, self.sampler.size)
