@@ -140,6 +140,13 @@ def test_a_long_tail_is_fitted_and_a_bunch_beyond_it_flagged(n_shards):
     assert_allclose(model.covariance_, np.eye(3), atol=0.25)
 
 
+@pytest.mark.parametrize(("n_columns", "factor", "limit"), [(2, 3, 1.3), (10, 2, 1.1)])
+def test_a_wider_cloud_all_around_is_not_taken_for_a_long_tail(n_columns, factor, limit):
+    X = normal(20_000, n_columns)
+    X[:6_000] *= factor
+    assert fit(X).covariance_.diagonal().mean() < limit
+
+
 @pytest.mark.parametrize("n_columns", [1, 2])
 @pytest.mark.parametrize("seed", range(4))
 def test_the_most_skewed_columns_do_not_shrink_the_fit_to_a_minority(n_columns, seed):

@@ -17,12 +17,14 @@ def sift(
     kept: Floats,
     kept_weights: Floats,
     beyond: Floats,
+    fringe: Floats,
 ) -> int:
     """Copy the rows within `limits[0]` to `kept`, times their weights' roots, and count them.
 
     `distances` has three rows, and each row of `limits` a limit for each, no lower than the row
     before. `beyond` gains the weight past each row of limits; a clipped row is past them all.
-    `kept_weights` is `weights`, but zero where a row is not kept.
+    `fringe` gains the weighted rows that are past some but not all. `kept_weights` is `weights`,
+    but zero where a row is not kept.
     """
     count = 0
     for i in range(len(z)):
@@ -41,4 +43,7 @@ def sift(
             for a in range(z.shape[1]):
                 kept[count, a] = z[i, a] * root
             count += 1
+        elif level < len(limits):
+            for a in range(z.shape[1]):
+                fringe[a] += z[i, a] * weight
     return count

@@ -92,6 +92,13 @@ class Metric:
             mix[SUSPECT, n_axes:-1] = 1
         return Ruler(projection, mix, bool(self.n_left))
 
+    def distance(self, point: Floats) -> float:
+        """Return a point's squared distance from the centre, in deviations."""
+        offset = point - self.center
+        along = offset @ self.axes
+        off = (offset @ offset - along @ along) / self.noise if self.n_left else 0.0
+        return float(along @ (along / self.variances) + off)
+
     def blame(self, offsets: Floats) -> Floats:
         """Return how much of each row's squared distance a change in one column could remove."""
         evenly = 1 / self.noise if self.n_left else 0.0

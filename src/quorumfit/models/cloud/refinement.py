@@ -8,13 +8,7 @@ import numpy as np
 
 from quorumfit.contracts import Floats
 from quorumfit.models.cloud.fit import CloudFit
-from quorumfit.models.cloud.gate import (
-    FLAG,
-    KEEP,
-    MOST_TAIL,
-    Calibration,
-    consistency,
-)
+from quorumfit.models.cloud.gate import FLAG, KEEP, MOST_TAIL, Calibration, consistency
 from quorumfit.models.cloud.metric import ORTHOGONAL, SCORE, Metric
 from quorumfit.models.cloud.shapes import Cloud
 from quorumfit.models.cloud.space import Space
@@ -30,6 +24,8 @@ _MOST_ROWS = 2e6
 _ECHO = 20
 #: The fit draws back in full when the rim's rows, if kept, would add this much to a variance.
 _DRAG = 0.35
+#: The mean of a skewed cloud's tail is this far from the centre, in squared deviations.
+_LEAST_LEAN = 0.5
 
 
 class Refinement:
@@ -72,7 +68,11 @@ class Refinement:
 
     def step(self, sums: Sums, n_rows: float, whole: bool) -> bool:
         """Adopt the fit of these sums, of samples or of `whole` shards. Say if it has settled."""
+        had_long_tail = self._has_long_tail
         left, counts = self._adopt(sums, n_rows, whole), self._counts[whole]
+        if self._has_long_tail != had_long_tail:  # The fit sets out anew, outwards.
+            counts.clear()
+            return False
         is_cycling = counts.count(sums.count) >= 2 and sums.count > counts[-1]
         counts.append(sums.count)
         # The bar falls with each step, since rows at the cutoff can go in and out for ever.
@@ -103,8 +103,8 @@ class Refinement:
         """Return the share of rows that crowd the border, and the Gaussian tail to leave out.
 
         Outliers that crowd the border would drag it outwards step by step, so it draws back. That
-        would only shrink a cloud with a long tail of its own, whose rows thin out steadily: those
-        of a bunch end at once, and those of a wider cloud go on.
+        would only shrink a skewed cloud, whose long tail lies to one side and thins out steadily:
+        the rows of a bunch end at once, and those of a wider cloud go on or lie all around.
         """
         inner, near, rest, outer = sums.shells
         rim = near + rest
@@ -112,17 +112,23 @@ class Refinement:
         inner -= self.calibration.keep_tail
         thins_out = 0.7 * rim < inner < 3 * rim and 0.15 * rim < outer < 1.2 * inner - chance
         is_cut_to_a_minority = sums.kept < 0.5 < sums.kept * (1 + inner + rim)
-        self._has_long_tail |= thins_out or is_cut_to_a_minority
+        self._has_long_tail |= is_cut_to_a_minority or (thins_out and self._is_skewed(sums))
         crowd = min(rim, 5 * near)  # A bunch at the far side of the rim is no threat.
         drag = crowd * (self.gate.limits.item(FLAG, SCORE) - self.metric.dof)
         return crowd, 0.0 if self._has_long_tail else MOST_TAIL * min(drag / _DRAG, 1) ** 3
 
+    def _is_skewed(self, sums: Sums) -> bool:
+        """Say whether the rows outside the border lie to one side of the centre."""
+        metric, share = self.metric, sums.shares[KEEP] - sums.shares[-1]
+        # By chance alone, their mean's squared distance is a typical row's over their number.
+        chance = (metric.dof + metric.n_left + 20) / (sums.count * share / sums.kept)
+        return metric.distance(sums.fringe[1:] / share) > _LEAST_LEAN + 4 * chance
+
     def _move(self, metric: Metric, calibration: Calibration) -> None:
         self.metric, self.calibration = metric, calibration
         gate = calibration.gate(metric, self.space.max_outliers)
-        self.gate = self.leads.watch(
-            gate, metric, self.cloud or self.leads.cloud, calibration.slack
-        )
+        cloud = self.cloud or self.leads.cloud
+        self.gate = self.leads.watch(gate, metric, cloud, calibration.slack)
 
     def _solve(self, sums: Sums, n_rows: float) -> tuple[Cloud, float]:
         """Return the kept rows' cloud, consistent at the normal, and its mean squared change."""
@@ -152,9 +158,8 @@ class Refinement:
         metric, old, count = self.metric, self.cloud, self.space.n_components
         expected = metric.axes * metric.variances if old is None else old.product(metric.axes)
         deviations = np.sqrt(metric.variances)
-        moved = np.concatenate(
-            [[cloud.center - metric.center], ((product - expected) / deviations).T]
-        )
+        shift = cloud.center - metric.center
+        moved = np.concatenate([shift[None], ((product - expected) / deviations).T])
         along = moved @ metric.axes
         white = along / deviations
         # Each pair of components is there twice.

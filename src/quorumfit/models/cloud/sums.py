@@ -13,6 +13,7 @@ from quorumfit.models.frame import Chunk, Frame
 from quorumfit.models.sampling import Sampler
 from quorumfit.models.screens import require, require_finite, require_gram
 from quorumfit.numerics.sifting import sift
+from quorumfit.numerics.standardize import LARGEST
 
 _SLACK = 1 + 1e-6
 #: Rows are counted past these blends of the gate's limits: KEEP, FLAG, a quarter of the way from
@@ -28,6 +29,7 @@ class Sums:
     squares: Floats  # of each column's square
     roots: Floats  # (2, 2): of the score and orthogonal distances to the powers 2/3 and 4/3
     shares: Floats  # of the rows past each of `_LEVELS`
+    fringe: Floats  # of z, for the rows between the first level and the last
     count: int  # rows kept
     density: float  # usable weight per row held
 
@@ -61,11 +63,12 @@ def combine(parts: Sequence[Sums], weights: Floats) -> Sums:
     if len(parts) == 1:
         return parts[0]
     shares = weights / weights.sum()
-    moments, squares, roots, beyond = (
+    means = (
         np.tensordot(shares, np.array([getattr(part, name) for part in parts]), 1)
-        for name in ("moments", "squares", "roots", "shares")
+        for name in ("moments", "squares", "roots", "shares", "fringe")
     )
-    return Sums(moments, squares, roots, beyond, sum(part.count for part in parts), 1.0)
+    moments, squares, roots, beyond, fringe = means
+    return Sums(moments, squares, roots, beyond, fringe, sum(part.count for part in parts), 1.0)
 
 
 @dataclass(frozen=True)
@@ -89,13 +92,22 @@ class Summarize:
         ruler, limits, probe = self.gate.ruler, self.gate.limits, self.probe
         levels, n_kinds = _LEVELS @ limits, 1 + ruler.partial
         moments, roots, shares = np.zeros(self._shape), np.zeros((2, 2)), np.zeros(len(levels))
-        squares = moments.diagonal() if probe is None else np.zeros(len(moments))
-        cutoffs, count, n_rows = limits[KEEP, :n_kinds, None], 0, 0
+        squares = np.zeros(len(moments))
+        fringe, cutoffs = np.zeros(len(moments)), limits[KEEP, :n_kinds, None]
+        count = n_rows = 0
         for chunk in chunks:
             distances = ruler.distances(chunk)
             z, weights = np.empty(chunk.z.shape), np.empty(len(chunk.z))
             n_kept = sift(
-                chunk.z, chunk.weights, chunk.leverage, distances, levels, z, weights, shares
+                chunk.z,
+                chunk.weights,
+                chunk.leverage,
+                distances,
+                levels,
+                z,
+                weights,
+                shares,
+                fringe,
             )
             z, count, n_rows = z[:n_kept], count + n_kept, n_rows + len(z)
             powers = np.cbrt(np.minimum(distances[:n_kinds], cutoffs) / cutoffs)
@@ -108,16 +120,18 @@ class Summarize:
         total = float(moments[0, 0] + shares[KEEP])
         if density is None:
             density = total / max(n_rows, 1)
-        total = total or 1.0
-        return Sums(
-            moments / total, squares[1:] / total, roots / total, shares / total, count, density
-        )
+        for part in (moments, squares, roots, shares, fringe):
+            part /= total or 1.0
+        squares = moments.diagonal() if probe is None else squares
+        return Sums(moments, squares[1:], roots, shares, fringe, count, density)
 
     def screen(self, answer: Sums, n_rows: int | None) -> None:
         self.sampler.screen(answer.density)
         require_finite(answer.squares, (self._shape[0] - 1,), "spread")
         require_finite(answer.roots, (2, 2), "dispersion")
         require_finite(answer.shares, (len(_LEVELS),), "share of outliers")
+        require_finite(answer.fringe, self._shape[:1], "fringe")
+        require(np.abs(answer.fringe).max() <= LARGEST * _SLACK, "its fringe is impossible")
         self._screen_moments(answer)
         kept, shares, count = answer.kept, answer.shares.tolist(), answer.count
         most = 1e15 if n_rows is None else max(n_rows, self.sampler.size)
