@@ -136,6 +136,14 @@ def test_predictions_are_lazy(expected):
     assert_allclose(lazy.compute(scheduler="sync"), expected.predict(FRAME))
 
 
+def test_predictions_outlive_the_persisted_input_that_they_came_from(client, expected):
+    for make in (lambda: arrays()[0], lambda: dd.from_pandas(FRAME, npartitions=3)):
+        lazy = expected.predict(client.persist(make()))
+        assert_allclose(lazy.compute(scheduler=client), expected.predict(FRAME))
+    flags = expected.flag_outliers(client.persist(dd.from_pandas(FRAME, npartitions=3)), "y")
+    assert (flags.compute(scheduler=client) == expected.outlier_mask_).all()
+
+
 def test_a_fitted_model_pickles_without_its_client(client):
     model = qf.RobustRegression(engine=client).fit(*arrays())
     copy = pickle.loads(pickle.dumps(model))

@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 
 import quorumfit as qf
 from quorumfit.data import stash
-from quorumfit.data.files import FilePortion
+from quorumfit.data.file_portion import FilePortion
 from quorumfit.data.readers import parquet
 from quorumfit.data.readers import text as text_files
 
@@ -118,6 +118,12 @@ def test_a_bad_file_is_a_named_failed_shard(frame, tmp_path, damage, reason):
     assert list(model.shards_.status) == ["failed"] + ["ok"] * 5
     assert reason in model.shards_.reason["s0.csv"]
     assert model.n_rows_ == (frame.site != 0).sum()
+
+
+def test_a_column_that_became_folders_is_not_lost_without_a_word(frame, tmp_path):
+    frame.to_parquet(tmp_path, partition_cols=["site"])
+    with pytest.warns(qf.QuorumWarning, match=r"\['site'\].*names of folders"):
+        assert qf.RobustRegression().fit(tmp_path, "y").n_rows_ == len(frame)
 
 
 def test_an_ambiguous_file_stops_the_fit_rather_than_being_dropped(frame, tmp_path):

@@ -136,9 +136,8 @@ class Portion(Protocol):
     """Rows that can be loaded again anywhere: a stretch of a file, or a Dask partition."""
 
     key: Any  # hashable, and unique within a fit
-    inputs: dict[
-        Hashable, Any
-    ]  # by key, the Dask futures that it is made from; an engine fills them
+    #: By key, the Dask futures that it is made from. An engine fills in their values.
+    inputs: dict[Hashable, Any]
 
     @property
     def is_costly(self) -> bool:

@@ -1,5 +1,6 @@
 """Turns files into shards, once they have agreed on their columns."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -14,10 +15,11 @@ from quorumfit.data import stash
 from quorumfit.data.batches import Batch, Field, Plan, join
 from quorumfit.data.census import agree, in_order
 from quorumfit.data.encoding import Request
-from quorumfit.data.files import FilePortion, Files, as_files, column_names
+from quorumfit.data.file_portion import FilePortion
+from quorumfit.data.files import Files, as_files, column_names
 from quorumfit.data.memory import MemorySource
+from quorumfit.data.names import find_name, fold_name
 from quorumfit.data.readers import ReadError, Table
-from quorumfit.data.readers.names import find_name, fold_name
 from quorumfit.data.sampling import auto_shard_count
 from quorumfit.data.spread import Roster, SpreadSource
 
@@ -91,6 +93,8 @@ class Casting:
             features = [name for name in common if columns[name]]
             self._note("most files lack them", set(free) - set(common))
             self._note("they are empty", set(common) - set(features))
+            keys = set(re.findall(r"([^/=\n]+)=[^/\n]*/", "\n".join(files.labels)))
+            self._note("they are only in the names of folders", keys - set(columns))
         else:
             features = list(dict.fromkeys(find(files.features)))
         if clash := set(features) & set(targets):

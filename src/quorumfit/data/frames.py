@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from quorumfit.data.names import find_name
+
 Table: TypeAlias = pd.DataFrame | NDArray[Any]
 
 
@@ -42,6 +44,19 @@ def _converted(given: Any) -> Any:
         if isinstance(dtype, pd.CategoricalDtype):
             converted.isetitem(at, _with_sorted_levels(converted.iloc[:, at]))
     return converted
+
+
+def take_named(table: Any, *roles: Any) -> tuple[Any, ...]:
+    """Let roles such as the target name columns. Return the other columns, then each role."""
+    names = [role for role in roles if isinstance(role, str)]
+    if not names:
+        return (table, *roles)
+    if not hasattr(table, "columns"):
+        raise ValueError(f"X has no names, and so no column {names[0]!r}. Pass its values.")
+    spellings = list(map(str, table.columns))
+    found = {name: table.columns[find_name(name, spellings, "X")] for name in names}
+    values = [table[found[role]] if isinstance(role, str) else role for role in roles]
+    return (table.drop(columns=list(found.values())), *values)
 
 
 def is_plain(dtype: Any) -> bool:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from quorumfit.contracts import Block, Flags, Layout, Panel, Tally
 from quorumfit.data.encoding import Request, heaviest, layout_of, learn
-from quorumfit.data.frames import as_table
+from quorumfit.data.frames import as_table, take_named
 from quorumfit.data.sampling import auto_shard_count, deal, sample_positions
 from quorumfit.data.schema import Schema
 
@@ -83,20 +83,9 @@ class MemorySource:
 
 def open_memory(X: Any, request: Request) -> MemorySource:
     """Encode an array or a DataFrame."""
-    table, y, weights, labels = as_table(X), request.y, request.weights, request.labels
-    if isinstance(table, pd.DataFrame):
-        table, y, weights, labels = _take_named_columns(table, y, weights, labels)
+    roles = request.y, request.weights, request.labels
+    table, y, weights, labels = take_named(as_table(X), *roles)
     return MemorySource(*learn(table, y, weights, request.targets), labels, request)
-
-
-def _take_named_columns(frame: pd.DataFrame, *roles: Any) -> tuple[Any, ...]:
-    """Let the target, the weights and the shard labels be given as names of columns of X."""
-    names = [role for role in roles if isinstance(role, str)]
-    for name in names:
-        if name not in frame.columns:
-            raise ValueError(f"X has no column {name!r}. It has {frame.columns.tolist()[:20]}.")
-    values = [frame[role] if isinstance(role, str) else role for role in roles]
-    return (frame.drop(columns=names) if names else frame, *values)
 
 
 def _group(labels: Any, n_rows: int) -> tuple[list[Any], list[NDArray[np.intp]]]:

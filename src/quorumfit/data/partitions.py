@@ -1,8 +1,6 @@
-"""Dask arrays and DataFrames as shards, and lazy results on them."""
+"""Dask arrays and DataFrames as shards."""
 
-import sys
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import dask
@@ -15,12 +13,12 @@ from dask.task_spec import TaskRef
 from numpy.typing import NDArray
 from pandas.api import types
 
-from quorumfit.contracts import Block
 from quorumfit.data.batches import Batch, Coded, Field, Plan, side_by_side
-from quorumfit.data.encoding import Request, encode, encode_numbers
+from quorumfit.data.encoding import Request, encode_numbers
 from quorumfit.data.frames import as_table
-from quorumfit.data.readers.names import find_name
-from quorumfit.data.schema import Column, Schema
+from quorumfit.data.lazy import align, by_rows, futures_of, pieces_of
+from quorumfit.data.names import find_name
+from quorumfit.data.schema import Column
 from quorumfit.data.source import is_dask
 from quorumfit.data.spread import SpreadSource
 
@@ -65,14 +63,14 @@ class Partition:
 
 def open_partitions(X: Any, request: Request) -> SpreadSource:
     """Make a shard of each partition, or of each run of small ones."""
-    X = _by_rows(X)
+    X = by_rows(X)
     given = {"y": request.y, "sample_weight": request.weights, "shards": request.labels}
     if request.targets == "none":
         given["y"] = None
     elif request.y is None:
         raise ValueError("This estimator requires y to be passed, but the target y is None.")
     roles = {
-        role: cells if isinstance(cells, str) else _align(cells, X, role)
+        role: cells if isinstance(cells, str) else align(cells, X, role)
         for role, cells in given.items()
         if cells is not None
     }
@@ -99,84 +97,16 @@ def open_partitions(X: Any, request: Request) -> SpreadSource:
     return source
 
 
-def map_lazily(function: Callable[[Block], NDArray[Any]], schema: Schema, X: Any, y: Any) -> Any:
-    """Return a Dask array with one result a row, partitioned as X is."""
-    X = _by_rows(X)
-    tables = _pieces(X)
-    targets = [None] * len(tables) if y is None else _pieces(_align(y, X, "y"))
-    sizes = X.chunks[0] if isinstance(X, da.Array) else [np.nan] * len(tables)
-    trial = function(_one_row(schema, with_targets=y is not None))
-    # One shared task holds the model, which keeps the graph small.
-    apply = dask.delayed(partial(_apply, function, schema, trial[:0]), pure=False)
-    return da.concatenate(
-        [
-            da.from_delayed(apply(table, cells), (size, *trial.shape[1:]), meta=trial[:0])
-            for table, cells, size in zip(tables, targets, sizes, strict=True)
-        ]
-    )
-
-
-def _apply(
-    function: Callable[[Block], NDArray[Any]], schema: Schema, empty: Any, X: Any, y: Any
-) -> Any:
-    return function(encode(schema, as_table(X), y)) if len(X) else empty
-
-
-def _one_row(schema: Schema, with_targets: bool) -> Block:
-    return Block(
-        np.zeros((1, len(schema.numbers))),
-        np.zeros((1, len(schema.categories)), np.int32),
-        np.zeros((1, len(schema.targets) * with_targets)),
-        None,
-        np.arange(1),
-    )
-
-
-def _by_rows(X: Any) -> Any:
-    if getattr(X, "ndim", None) != 2:
-        raise ValueError("X must be a Dask DataFrame or a two-dimensional Dask array.")
-    return X.rechunk({1: -1}) if isinstance(X, da.Array) and X.numblocks[1] > 1 else X
-
-
-def _align(cells: Any, X: Any, role: str) -> Any:
-    """Partition a column as X is."""
-    sizes = X.chunks[0] if isinstance(X, da.Array) else (np.nan,) * X.npartitions
-    if not is_dask(cells):
-        cells = da.from_array(np.asarray(cells), chunks=-1, name=False)
-    if isinstance(cells, da.Array):
-        if not np.isnan([*sizes, cells.shape[0]]).any():
-            if cells.shape[0] != sum(sizes):
-                raise ValueError(f"{role} has shape {cells.shape}, but X has {sum(sizes)} rows.")
-            cells = cells.rechunk({0: sizes})
-        cells = _by_rows(cells) if cells.ndim == 2 else cells
-    if cells.npartitions != len(sizes):
-        raise ValueError(
-            f"X has {len(sizes)} partitions but {role} has {cells.npartitions}. Partition them "
-            f"alike, or make {role} a column of X and pass its name."
-        )
-    return cells
-
-
-def _pieces(collection: Any) -> list[Any]:
-    delayed = collection.to_delayed()
-    return delayed if isinstance(delayed, list) else delayed.ravel().tolist()
-
-
-def _futures_of(collection: Any) -> list[Any]:
-    distributed = sys.modules.get("distributed")
-    return distributed.futures_of(collection) if distributed else []
-
-
 def _untangle(collections: Mapping[str, Any], most_repetition: float) -> list[Partition] | None:
     """Give each partition the tasks that it alone needs, so that any worker can make it."""
     graph: dict[Any, Any] = {}
     keys = {}
     for role, collection in collections.items():
-        pieces = _pieces(collection)
+        pieces = pieces_of(collection)
         graph |= pieces[0].__dask_graph__()
         keys[role] = [piece.key for piece in pieces]
     futures = {key for key, task in graph.items() if isinstance(task, TaskRef) and task.key == key}
-    known = graph | {one.key: one for whole in collections.values() for one in _futures_of(whole)}
+    known = graph | {future.key: future for future in futures_of(*collections.values())}
     partitions, n_tasks = [], 0
     for at, outputs in enumerate(zip(*keys.values(), strict=True)):
         tasks, inputs, unseen = {}, set(), list(outputs)

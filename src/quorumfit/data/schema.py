@@ -10,6 +10,8 @@ import pandas as pd
 from numpy.typing import NDArray
 from pandas.api import types
 
+from quorumfit.data.names import fold_name
+
 #: Every round handles matrices with one row and one column a level.
 MAX_LEVELS = 2_000
 # Text is taken for an identifier when it has this many levels and few rows share each.
@@ -119,8 +121,6 @@ def spell(level: Any) -> str:
 
 def fold_level(level: Any) -> str:
     """Drop what typing does to a word: its case and a full stop. In a short code they count."""
-    from quorumfit.data.readers.names import fold_name  # Late: it brings in all the readers.
-
     text = spell(level)
     return fold_name(text).rstrip(".") if sum(map(str.isalpha, text)) >= _SHORTEST_WORD else text
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from quorumfit.contracts import Block, Flags, Layout, Tally
 from quorumfit.data.encoding import Request, encode
-from quorumfit.data.frames import as_table
+from quorumfit.data.frames import as_table, take_named
 from quorumfit.data.memory import open_memory
 from quorumfit.data.schema import Schema
 
@@ -69,7 +69,8 @@ def map_rows(
         return map_files(function, schema, X, y)
     table: Any = X if is_dask(X) else as_table(X)
     if isinstance(y, str):
-        table, y = _take_column(table, y, keep=schema.named)
+        others, y = take_named(table, y)
+        table = table if schema.named else others
     n_expected = len(schema.features)
     if not (schema.named and hasattr(table, "columns")) and table.shape[-1] != n_expected:
         raise ValueError(
@@ -77,16 +78,7 @@ def map_rows(
             "as input."
         )
     if is_dask(X):
-        from quorumfit.data.partitions import map_lazily
+        from quorumfit.data.lazy import map_lazily
 
         return map_lazily(function, schema, table, y)
     return function(encode(schema, table, y))
-
-
-def _take_column(table: Any, name: str, keep: bool) -> tuple[Any, Any]:
-    """Let y name a column of X, as it may in `fit`."""
-    if not hasattr(table, "columns"):
-        raise ValueError(f"y names the column {name!r}, but X has no names. Pass y's values.")
-    if name not in table.columns:
-        raise ValueError(f"X has no column {name!r}. It has {table.columns.tolist()[:20]}.")
-    return table if keep else table.drop(columns=name), table[name]

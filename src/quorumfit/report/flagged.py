@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 
 from quorumfit.contracts import Ints
 from quorumfit.data.files import Files, column_names
+from quorumfit.data.names import find_name, fold_name
 from quorumfit.data.readers import open_table
-from quorumfit.data.readers.names import find_name, fold_name
 from quorumfit.data.readers.parquet import ParquetTable
 from quorumfit.data.schema import Schema
 from quorumfit.data.source import is_files

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from quorumfit.contracts import Block
 from quorumfit.data.files import as_files, column_names
-from quorumfit.data.readers.names import find_name
+from quorumfit.data.names import find_name
 from quorumfit.data.source import is_files
 from quorumfit.estimators.cloud_summary import component_names
 from quorumfit.outputs import Location, check_outputs

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from quorumfit.data.readers.names import fold_name
+from quorumfit.data.names import fold_name
 from quorumfit.outputs import Location, replacing
 from quorumfit.plots.rows import Run
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from quorumfit.data.readers.base import (
+    WHOLE,
     AmbiguousError,
     Kind,
     Part,
@@ -17,6 +18,7 @@ from quorumfit.data.readers.parquet import ParquetTable
 from quorumfit.data.readers.text import COMPRESSIONS
 
 __all__ = [
+    "WHOLE",
     "AmbiguousError",
     "Kind",
     "Part",

@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 
 import pyarrow as pa
 
-from quorumfit.data.readers.names import find_name
+from quorumfit.data.names import find_name
 
 #: Pieces hold these as floats, booleans, timestamps in UTC and dictionary-encoded values.
 #: A category is text that the file itself declares to be levels; ask for it as text.

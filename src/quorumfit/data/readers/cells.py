@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -20,10 +21,10 @@ _MISSING_VALUE = (
     *("-", "--", "---", "–", "—", "."),
 )
 
-_GAP = "[ '’]"
+_GAPS = " '’"
 _NUMBER = {
     mark: (
-        rf"^[+-]?((\d+|[1-9]\d{{0,2}}(([{other}]\d\d)*([{other}]\d{{3}})+|({_GAP}\d{{3}})+))"
+        rf"^[+-]?((\d+|[1-9]\d{{0,2}}(([{other}]\d\d)*([{other}]\d{{3}})+|([{_GAPS}]\d{{3}})+))"
         rf"([{mark}]\d*)?|[{mark}]\d+)([eE][+-]?\d+)?$|^(?i:[+-]?inf(inity)?)$"
     )
     for mark, other in (".,", ",.")
@@ -40,6 +41,7 @@ _NAMED_MONTHS = ("%d %b %Y", "%d %B %Y", "%d %b %y", "%b %d %Y", "%B %d %Y")
 _NUMBERED_MONTHS = {"dmy": ("%d %m %Y", "%d %m %y"), "mdy": ("%m %d %Y", "%m %d %y"), None: ()}
 _FLAGS = ("false", "true")
 _MOST_NAMED = 3
+_TRIED = 16
 
 
 @dataclass(frozen=True)
@@ -175,9 +177,13 @@ def _to_numbers(cells: pa.Array, convention: Callable[[], str | None]) -> pa.Arr
     mark = (convention() if marked else None) or "."
     if mark == "." and (values := _cast(cells, pa.float64())) is not None:
         return values
-    digits = _plain(cells)
-    digits = pc.if_else(pc.match_substring_regex(digits, _NUMBER[mark]), digits, None)
-    digits = pc.replace_substring_regex(digits, f"{_GAP}|[{',' if mark == '.' else '.'}]", "")
+    # Each pattern is a slow pass over the cells, so most of them meet only this one.
+    odd = pc.invert(pc.match_substring_regex(cells, _NUMBER[mark])).fill_null(False)
+    typeset = _plain(cells.filter(odd))
+    typeset = pc.if_else(pc.match_substring_regex(typeset, _NUMBER[mark]), typeset, None)
+    digits = pc.replace_with_mask(cells, odd, typeset)
+    for gap in (*_GAPS, "," if mark == "." else "."):
+        digits = pc.replace_substring(digits, gap, "")
     values = pc.replace_substring(digits, mark, ".").cast(pa.float64())
     return pc.if_else(pc.ends_with(cells, "%"), pc.divide(values, 100.0), values)
 
@@ -190,10 +196,11 @@ def _plain(cells: pa.Array) -> pa.Array:
 
 
 def _to_dates(cells: pa.Array, convention: Callable[[], str | None]) -> pa.Array:
-    if (values := _cast(cells, pa.timestamp("us"))) is not None:
-        return values
-    import pandas as pd
-
+    for zone in (None, "UTC"):
+        # A cast is slow to fail, so the first cells try it.
+        stamp = pa.timestamp("us", zone)
+        if _cast(cells[:_TRIED], stamp) is not None and (values := _cast(cells, stamp)) is not None:
+            return values.cast(pa.timestamp("us"))
     encoded = pc.dictionary_encode(cells)
     texts = pc.if_else(is_date(encoded.dictionary), encoded.dictionary, None)
     numbered = pc.any(pc.match_substring_regex(texts, _DAY_AND_MONTH)).as_py()
@@ -201,16 +208,25 @@ def _to_dates(cells: pa.Array, convention: Callable[[], str | None]) -> pa.Array
     spaced = pc.replace_substring_regex(texts, r"^(\w+)[-/., ]+(\w+)[-/., ]+(\d+),?", r"\1 \2 \3")
     days = (*_NUMBERED_MONTHS[order], *_NAMED_MONTHS, "%Y %m %d")
     attempts = [(texts, "ISO8601"), *((spaced, day + clock) for day in days for clock in _CLOCKS)]
+    # Likewise the format that reads the first cells goes first.
+    attempts.insert(0, next((a for a in attempts if _reads_some(*a)), attempts[0]))
     stamps = np.full(len(texts), np.datetime64("NaT", "us"))
     for source, spelling in attempts:
         unread = np.isnat(stamps)
         if not unread.any():
             break
-        read = pd.to_datetime(
-            source.filter(unread).to_pylist(), format=spelling, errors="coerce", utc=True
-        )
-        stamps[unread] = read.tz_localize(None).to_numpy(stamps.dtype)
+        stamps[unread] = _parse_dates(source.filter(unread), spelling)
     return pa.array(stamps).take(encoded.indices)
+
+
+def _reads_some(texts: pa.Array, spelling: str) -> bool:
+    return not np.isnat(_parse_dates(texts[:_TRIED], spelling)).all()
+
+
+def _parse_dates(texts: pa.Array, spelling: str) -> np.ndarray:
+    cells = texts.to_numpy(zero_copy_only=False)
+    read = pd.to_datetime(cells, format=spelling, errors="coerce", utc=True, cache=False)
+    return read.tz_localize(None).to_numpy("datetime64[us]")
 
 
 def _normalize(cells: pa.Array, form: str) -> pa.Array:

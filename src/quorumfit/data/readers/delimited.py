@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
@@ -17,7 +18,7 @@ from quorumfit.data.readers.text import SEPARATORS, Text
 
 _HEAD_ROWS = 100
 _CHUNK_BYTES = 2**19  # what one of Arrow's threads parses at a time
-_SNIFFED_LINES, _SNIFFED_LENGTH = 40, 2_000
+_SNIFFED_ALIKE, _SNIFFED_LENGTH = 10, 1_000
 # Spellings that begin like a number would slow Arrow down on every cell.
 _QUICK_MISSING = cells.missing_spellings("text", ())
 _EVIDENCE = {"number": cells.decimal_evidence, "date": cells.date_evidence}
@@ -238,6 +239,12 @@ def _sniff(head: str, candidates: list[str]) -> str:
         return candidates[0]
     from clevercsv import Sniffer
 
-    lines = [line[:_SNIFFED_LENGTH] for line in head.replace("\0", "").splitlines() if line.strip()]
-    dialect = Sniffer().sniff("\n".join(lines[:_SNIFFED_LINES]), delimiters=candidates)
+    # The sniffer is slow, and a few lines with the same marks tell it as much as many.
+    seen: Counter[frozenset[str]] = Counter()
+    sample = []
+    for line in [line for line in head.replace("\0", "").splitlines() if line.strip()][:_HEAD_ROWS]:
+        seen[marks := frozenset(mark for mark in candidates if mark in line)] += 1
+        if marks and seen[marks] <= _SNIFFED_ALIKE:
+            sample.append(line[:_SNIFFED_LENGTH])
+    dialect = Sniffer().sniff("\n".join(sample), delimiters=candidates) if sample else None
     return (dialect and dialect.delimiter) or candidates[0]

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from pyarrow import types
 
 from quorumfit.data.readers import cells
-from quorumfit.data.readers.base import AmbiguousError, Kind, Part, ReadError, Table, option
+from quorumfit.data.readers.base import WHOLE, AmbiguousError, Kind, Part, ReadError, Table, option
 
 _PIECE_CELLS = 2**20
 _NUMERIC = (types.is_floating, types.is_integer, types.is_decimal, types.is_duration)
@@ -57,7 +57,7 @@ class ParquetTable(Table):
     def _split(self, n_parts: int) -> list[Part]:
         cuts = np.searchsorted(self._ends, np.linspace(0, self._ends[-1], n_parts + 1)[1:-1])
         edges = np.unique([0, *cuts, len(self._ends) - 1]).tolist()
-        return [Part(start, stop) for start, stop in pairwise(edges)] or [Part()]
+        return [Part(start, stop) for start, stop in pairwise(edges)] or [WHOLE]
 
     def _pieces(
         self, wanted: dict[int, Kind], part: Part, original: bool
