@@ -52,6 +52,20 @@ def test_a_wrongly_labelled_bunch_cannot_bend_a_classifier(n_shards, share, spre
     assert_array_equal(qf.load(tmp_path / "model.qf").flag_outliers(X, y), model.outlier_mask_)
 
 
+@pytest.mark.parametrize("fit_intercept", [True, False])
+def test_one_slipped_cell_among_many_columns_cannot_flatten_the_slopes(fit_intercept):
+    rng = np.random.default_rng(0)
+    sources = rng.standard_normal((100_000, 80))
+    X = 50 + sources + 2 * rng.standard_normal((len(sources), 1))
+    slopes = np.resize([0.1, -0.1], 80)
+    y, signal = X @ slopes + rng.standard_normal(len(X)), X @ slopes
+    bad = np.arange(len(X)) % 10 == 0
+    X[bad, rng.integers(80, size=bad.sum())] += 22
+    model = qf.RobustRegression(fit_intercept).fit(X, y)
+    oracle = miss(least_squares(X[~bad], y[~bad]), X[~bad], signal[~bad])
+    assert miss(parameters(model), X[~bad], signal[~bad]) < 1.2 * oracle
+
+
 def test_a_bunch_that_follows_the_model_counts():
     X, signal, _, rng = hidden_bunch(5_000, 5, 0.25, 1.0)
     y = signal + rng.standard_normal(len(X))

@@ -143,7 +143,7 @@ def test_the_order_of_rows_does_not_matter(seed, n_rows):
     X, y = dirty(n_rows, seed)
     order = np.random.default_rng(seed).permutation(n_rows)
     model, shuffled = qf.RobustRegression().fit(X, y), qf.RobustRegression().fit(X[order], y[order])
-    assert_allclose(parameters(shuffled), parameters(model), atol=1e-6)
+    assert_allclose(parameters(shuffled), parameters(model), atol=1e-5)  # The stopping error.
     assert_array_equal(shuffled.outlier_mask_, model.outlier_mask_[order])
 
 

@@ -54,12 +54,15 @@ def weigh(
         slopes[i] = min(size / reach, 1.0) ** 2
         curvatures[i] = N_BINS - N_BINS * KNEE / (size + KNEE)
     for i in range(len(y)):
-        group = np.uintp(2 * shells[i] + (abs(fitted[i] - center) < ORDINARY))
+        far, beyond = np.uintp(2 * shells[i]), abs(fitted[i] - center) - ORDINARY
+        group = far + np.uintp(beyond < 0)
         lower = np.uintp(min(curvatures[i], N_BINS - 1))
         above = weights[i] * (curvatures[i] - lower)
         census[group, lower] += weights[i] - above
         census[group, lower + np.uintp(1)] += above
-        soft[i] = weights[i] * trust[group]
+        # Trust changes gradually, or a row on the border could hop to and fro for ever.
+        ordinary = trust[far + np.uintp(1)]
+        soft[i] = weights[i] * (ordinary + (trust[far] - ordinary) * min(max(beyond, 0.0), 1.0))
     for i in range(len(y)):
         t, weight = slopes[i], soft[i]
         soft[i], slopes[i] = weight * (1 - t) ** 2, weight * (1 - t) * (1 - 5 * t)

@@ -11,13 +11,15 @@ def migrated(header: Any, version: int) -> Any:
 
 
 def _add_bunches_and_shard_fits(header: Any) -> None:
-    """Version 2: a classifier's guard knows bunches, and it keeps its shards' own fits."""
+    """Version 2: a classifier's guard knows bunches and wild cells, and shards' fits are kept."""
     if header["kind"] == "logistic":
         fit = header["fit"]
         logits, estimate = fit["logits"], {**fit["estimate"]}
         (n_terms,) = logits[0]["theta"]["shape"]
-        estimate["guard"] = {"limit": estimate.pop("limit"), "bunches": _no_rows(n_terms)}
-        fit.update(estimate=estimate, shard_thetas=_no_rows(len(logits), n_terms))
+        guard = {"limit": estimate.pop("limit"), "cell_limit": "inf", "bunches": _no_rows(n_terms)}
+        fit.update(
+            estimate={**estimate, "guard": guard}, shard_thetas=_no_rows(len(logits), n_terms)
+        )
 
 
 def _no_rows(*shape: int) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from quorumfit.models.linear.terms import Terms
 from quorumfit.models.screens import require, require_finite
 from quorumfit.numerics.compiling import kernel
 from quorumfit.numerics.quantiles import middle, sketch, weighted_median
+from quorumfit.numerics.standardize import FAST_MATH
 
 #: The edges of the shells into which rows are sorted by leverage, in units of the guard's limit.
 _EDGES = (0.25, 0.5, 1.0, 2.0, 4.0, 16.0, 256.0)
@@ -26,6 +27,7 @@ class Guard:
     """Sorts rows into shells: by leverage, and then one shell for each bunch."""
 
     limit: float  # of leverage
+    cell_limit: float  # of one cell's share in it, which many columns would otherwise drown
     bunches: Floats  # (n_bunches, n_terms): their axes
 
     @property
@@ -44,7 +46,7 @@ class Guard:
 
     def shells(self, terms: Terms, chunk: Chunk) -> Ints:
         shells = np.empty(len(chunk.leverage), np.intp)
-        _by_leverage(chunk.leverage, self.limit, shells)
+        _by_leverage(chunk.z, terms.middle, chunk.leverage, self.limit, self.cell_limit, shells)
         for shell, axis in enumerate(self.bunches, start=N_RADIAL):
             along = terms.multiply(chunk, axis)
             # A wild row lies far along any axis, and belongs by its leverage.
@@ -52,12 +54,21 @@ class Guard:
         return shells
 
 
-@kernel()
-def _by_leverage(leverage: Floats, limit: float, shells: Ints) -> None:
+@kernel(fastmath=FAST_MATH, error_model="numpy")
+def _by_leverage(
+    z: Floats, middle: Floats, leverage: Floats, limit: float, cell_limit: float, shells: Ints
+) -> None:
     for i in range(len(leverage)):
+        excess = leverage[i] / limit
+        if limit > cell_limit < leverage[i]:
+            wild = 0.0  # A sum vectorises, where a maximum would not.
+            for j in range(len(middle)):
+                square = (z[i, j] - middle[j]) ** 2
+                wild += square if square > cell_limit else 0.0
+            excess = max(excess, wild / cell_limit)
         shell = 0
         for edge in _EDGES:
-            shell += leverage[i] > edge * limit
+            shell += excess > edge
         shells[i] = shell
 
 
@@ -66,12 +77,14 @@ class Outskirts:
     """What one shard's sample shows of how far out rows lie."""
 
     leverage: Floats  # quantiles
+    peak: float  # the largest squared cell of a typical row
     mean: Floats  # of the design, over the rows within the limit, bunches included
     bunches: Floats
 
     def screen(self, n_terms: int, n_sampled: int, density: float) -> None:
         require_finite(self.leverage, (min(n_sampled, _N_QUANTILES),), "leverage")
-        require(self.leverage.min(initial=0) >= 0, "its leverage is negative")
+        require(self.leverage.min(initial=self.peak) >= 0, "its leverage is negative")
+        require(self.peak < np.inf, "its leverage is infinite")
         require(n_sampled > 0 or not density, "it claims weight without rows")
         require(self.mean.shape == (n_terms,), "its mean has the wrong shape")
         require_finite(self.bunches, (min(len(self.bunches), MOST_BUNCHES), n_terms), "bunches")
@@ -84,29 +97,36 @@ def inner_rows(
 ) -> tuple[Chunk, Outskirts]:
     """Return a sample's rows within its own guard. `n_rows` is that of the whole fit."""
     leverage, mean, axes = np.sort(sample.leverage), np.zeros(len(terms)), list[Floats]()
+    peak = 0.0
     if enforce and len(leverage):
-        limit = _limit(float(middle(leverage)), len(tied))
-        sample = sample.take(sample.leverage <= limit) if leverage[-1] > limit else sample
+        cells = np.subtract(sample.z, terms.middle, order="F")
+        peak = float(middle(np.sort(np.square(cells, out=cells).max(axis=1))))
+        limits = _limit(float(middle(leverage)), len(tied)), _cell_limit(peak, len(tied))
+        if leverage[-1] > min(limits):
+            sample = sample.take(Guard(*limits, mean[:0]).shells(terms, sample) < N_INNER)
     if enforce and seek_bunches and len(leverage):
         terms.add_transposed(sample, np.full(len(sample.z), 1 / len(sample.z)), mean)
         sample, axes = find_bunches(sample, terms, tied, max(n_rows, len(leverage)))
     bunches = np.array(axes).reshape(len(axes), len(terms))
-    return sample, Outskirts(sketch(leverage, _N_QUANTILES), mean, bunches)
+    return sample, Outskirts(sketch(leverage, _N_QUANTILES), peak, mean, bunches)
 
 
 def agreed_guard(seen: list[Outskirts], say: Floats, gram: Floats, n_numbers: int) -> Guard:
     """Return the guard for all shards. `gram` is any multiple of that of the fitted rows."""
     limit = agreed_limit([own.leverage for own in seen], say, n_numbers)
+    peak = weighted_median(np.array([own.peak for own in seen]), say)
+    cell_limit = _cell_limit(float(peak), n_numbers)
     axes = np.concatenate([own.bunches for own in seen])
     if len(axes) == 0:
-        return Guard(limit, axes)
+        return Guard(limit, cell_limit, axes)
     means = np.array([own.mean for own in seen])
     # A shard that is itself far out must not move the mean by more than its rows move the count.
     reach = np.sqrt(limit)
     middlemost = weighted_median(means, say)
     mean = say @ means.clip(middlemost - reach, middlemost + reach) / say.sum()
     say_of_axes = np.repeat(say, [len(own.bunches) for own in seen])
-    return Guard(limit, agreed_bunches(axes, say_of_axes, mean, gram / max(gram[0, 0], 1e-300)))
+    bunches = agreed_bunches(axes, say_of_axes, mean, gram / max(gram[0, 0], 1e-300))
+    return Guard(limit, cell_limit, bunches)
 
 
 def agreed_limit(quantiles: list[Floats], say: Floats, n_numbers: int) -> float:
@@ -124,6 +144,17 @@ def _limit(median_leverage: float, n_numbers: int) -> float:
     """
     rare, median = _normal_leverages(max(n_numbers, 1))
     return 2 * rare * max(1, median_leverage / median)
+
+
+def _cell_limit(median_peak: float, n_numbers: int) -> float:
+    """Like `_limit`, for the largest of a row's squared cells."""
+    rare, median = _normal_peaks(max(n_numbers, 1))
+    return 2 * rare * max(1, median_peak / median)
+
+
+@cache
+def _normal_peaks(n_numbers: int) -> list[float]:
+    return chdtri(1, 1 - np.array([1 - 1e-3, 0.5]) ** (1 / n_numbers)).tolist()
 
 
 @cache

@@ -28,6 +28,7 @@ class Terms:
     natural: Positions  # the free terms in the user's order, which decides between aliases
     sparse: Positions  # the same, with the many levels first, which is faster to factor
     baselines: Positions
+    middle: Floats  # the row of a chunk from which leverage is measured
     ridge: Floats  # the penalty on each term
     rounding: Floats  # the squared rounding error of a cell of each term
 
@@ -53,6 +54,7 @@ class Terms:
             natural=np.array([*chain(numbers, *free)], np.intp),
             sparse=np.array([*chain(*sorted(free, key=len, reverse=True), numbers)], np.intp),
             baselines=np.array(baselines, np.intp),
+            middle=np.append(1, (frame.center - frame.origin) / frame.scale),
             ridge=ridge,
             rounding=rounding,
         )

@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from quorumfit.contracts import Floats
+from quorumfit.models.linear.shells import N_INNER, N_RADIAL, Guard
 from quorumfit.models.regression.problem import STANDARD_REACH
 from quorumfit.numerics.biweight import KNEE, N_BINS
 from quorumfit.numerics.scales import INLIER_WINDOW, chance_density, inlier_scale, interpolate
@@ -25,6 +26,9 @@ _TRUSTED, _DISTRUSTED = 0.25, 0.6
 _MOSTLY_MISSING, _MOSTLY_FITTING = 0.4, 0.7
 #: A distrusted row keeps a hundredth of a central row's say, for a level that has no other rows.
 _WHISPER = 0.0025
+# The share of a shell's fitting rows that fit closely, over that share within the guard. The first
+# of each pair is for rows that foretell an unusual response: often noisier, and yet worth having.
+_LOOSE, _TIGHT = np.array([[0.25, 0.65], [0.4, 0.75]])
 _WIDE_BAND = 14.0
 _WIDE_EDGES = (INLIER_WINDOW, INLIER_WINDOW + _WIDE_BAND, INLIER_WINDOW + 2 * _WIDE_BAND)
 
@@ -33,6 +37,7 @@ _BINS = np.minimum(np.arange(N_BINS + 1.0), N_BINS - 0.5)
 SIZES = KNEE * _BINS / (N_BINS - _BINS)
 # The share of each bin (row) that lies below the size of each (column).
 _BELOW = (np.tri(N_BINS + 1).T - np.eye(N_BINS + 1) / 2) * (SIZES > 0)
+_CLOSE_AND_INSIDE = _BELOW[:, np.searchsorted(SIZES, [0.7, STANDARD_REACH])]
 
 
 def outlier_cutoff(n_rows: float) -> float:
@@ -73,6 +78,29 @@ def shell_trust(census: Floats, tops: Floats, row_weight: float) -> Floats:
         mostly_fits = _ramp(fitting, usual * _MOSTLY_MISSING, usual * _MOSTLY_FITTING)
         trust += [max(share * beyond_chance, _WHISPER / top) for share in (1, mostly_fits)]
     return np.array(trust)
+
+
+def shell_tightness(census: Floats, guard: Guard, n_rows: float) -> Floats:
+    """Distrust the far rows of a shell if those that fit do so loosely.
+
+    A wrong cell with a small slope misses by little, yet its leverage would flatten that slope.
+    """
+    trust, tops = np.ones((guard.n_shells, 2)), guard.tops
+    # The error of the fit itself loosens far rows, and correlated columns magnify it.
+    errors = 4 * guard.limit / n_rows * tops[:N_RADIAL]
+    judged = slice(N_INNER, int(np.count_nonzero(errors <= 1)))
+    if judged.stop <= N_INNER:
+        return trust.ravel()
+    counts = (census @ _CLOSE_AND_INSIDE).reshape(-1, 2, 2) * (n_rows / census.sum())
+    usual = counts[:N_INNER].sum(axis=(0, 1)) + 1
+    far = counts[judged]
+    far[..., 0] *= np.sqrt(1 + errors[judged, None])
+    # Wrong cells spill over into shells too thin to show them, so each answers for all as well.
+    for close, inside in (far.T, far.sum(axis=0, keepdims=True).T):
+        shares = (close + 1.5 * np.sqrt(inside) + 1) / (inside + 1) * (usual[1] / usual[0])
+        ramp = (shares.T - _LOOSE) / (_TIGHT - _LOOSE)
+        trust[judged] = np.minimum(trust[judged], ramp).clip(_WHISPER / tops[judged, None])
+    return trust.ravel()
 
 
 def _ramp(value: float, zero: float, one: float) -> float:

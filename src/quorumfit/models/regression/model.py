@@ -139,7 +139,7 @@ class RegressionModel:
         outskirts = [proposal.outskirts for proposal in heard]
         self._guard = agreed_guard(outskirts, say, estimates.metric, self._layout.n_numbers)
         if not problem.max_outliers:
-            self._guard = replace(self._guard, limit=np.inf)
+            self._guard = replace(self._guard, limit=np.inf, cell_limit=np.inf)
         # A slope's error is about 1 / √n scales a scale, or several times that.
         self._distant = max(_FAR_CELL**2, n_rows / 100)
         self._shard_thetas = np.full((self._n_shards, len(terms)), np.nan)

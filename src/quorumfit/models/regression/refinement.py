@@ -101,6 +101,9 @@ class Refinement:
         grows = self._last_move and shift > max(2 * _LONG_STEP, 0.9 * self._last_move)
         # A term of a few rows can be thrown past them, and then back, however short the whole step.
         bounces = (step * self._last_step).min() < -(old.scale**2)
+        if self._n_steps > _VERDICT_ROUND:
+            pull = gram @ self._last_step
+            bounces |= step @ pull < -0.8 * self._last_step @ pull
         self._last_step = step
         if grows or bounces:
             # Half a step is about that of reweighted least squares, which never diverges.

@@ -7,7 +7,13 @@ import numpy as np
 
 from quorumfit.contracts import Flags, Floats
 from quorumfit.models.linear.shells import N_INNER
-from quorumfit.models.regression.census import Noise, outlier_cutoff, shell_trust, weights_of_bins
+from quorumfit.models.regression.census import (
+    Noise,
+    outlier_cutoff,
+    shell_tightness,
+    shell_trust,
+    weights_of_bins,
+)
 from quorumfit.models.regression.ledger import Ledger
 from quorumfit.models.regression.problem import STANDARD_REACH, Majority, Problem, plentiful
 from quorumfit.models.regression.sums import Estimate
@@ -53,6 +59,7 @@ class Tuner:
         # Rejected shards count here, or their far rows would be trusted as soon as they were out.
         everyone, guard = ledger.census[ledger.fresh].sum(axis=0), estimate.guard
         trust = shell_trust(everyone, guard.tops, census.sum() / self.n_rows)
+        trust = np.minimum(trust, shell_tightness(everyone, guard, self.n_rows))
         noise = Noise.of(census, trust)
         scale = self._scale(noise, estimate.scale)
         reach = noise.reach(scale / estimate.scale, self.n_rows)
