@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-_MAX_AUTO_SHARDS = 64
+_MAX_AUTO_SHARDS, _CELLS_A_SHARD = 64, 1_000_000
 _LONGEST_RUN = 512
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
@@ -13,8 +13,10 @@ _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 def auto_shard_count(n_rows: int, n_terms: int) -> int:
     """Choose k from the table's shape alone, so that the answer is the same on any machine."""
     root = math.sqrt(n_rows / max(1_000, 20 * n_terms))
-    # Each shard has a fixed cost. Multiples of four keep two or four cores equally busy.
-    return min(4 * max(round(root / 8), 1), _MAX_AUTO_SHARDS) if root >= 3 else 1
+    # Each shard has a fixed cost, about that of a pass over 100,000 cells.
+    count = min(root / 2, n_rows * (n_terms + 6) / _CELLS_A_SHARD, _MAX_AUTO_SHARDS)
+    # Multiples of four keep two or four cores equally busy.
+    return 4 * max(round(count / 4), 1) if root >= 3 else 1
 
 
 def deal(n_rows: int, n_shards: int, seed: int) -> list[NDArray[np.intp]]:

@@ -10,6 +10,11 @@ from typing import Any
 
 from quorumfit.contracts import Reply
 
+#: Tasks of fewer seconds may be mostly Python, which one thread runs faster than several do.
+_BRIEF = 0.003
+#: A thread that computes for less than this share of a task is waiting for the interpreter's lock.
+_LEAST_BUSY = 0.7
+
 
 def attempt(task: Callable[[Any], Any], shard: Any) -> Reply:
     """Run the task on one shard, and turn its failure into a reply."""
@@ -44,10 +49,11 @@ class ThreadEngine:
         n_threads = min(self._n_threads, len(shards))
         run = _Run(task, shards, on_reply, time.monotonic() + budget)
         try:
-            for _ in range(n_threads - (timeout is None)):
-                run.add_thread()
             if timeout is None:
-                run.work()
+                run.lead(n_threads - 1)
+            else:
+                for _ in range(n_threads):
+                    _started(run.work)
             return run.wait(timeout)
         finally:
             run.waiting.clear()  # After Ctrl-C, no further task starts.
@@ -73,18 +79,29 @@ class _Run:
         self._replies: dict[int, Reply] = {}
         self._changed = threading.Condition()
 
-    def add_thread(self) -> None:
-        threading.Thread(target=self.work, daemon=True).start()
+    def lead(self, n_helpers: int) -> None:
+        """Work in this thread, with helpers for as long as the tasks are worth sharing."""
+        helpers: list[threading.Thread] = []
+        is_long = True
+        while self.waiting:
+            if is_long and len(self.waiting) > 1:
+                helpers = [helper for helper in helpers if helper.is_alive()]
+                helpers += [_started(self._help) for _ in range(n_helpers - len(helpers))]
+            start = time.monotonic()
+            self._run_next()
+            is_long = time.monotonic() - start > _BRIEF
 
     def work(self) -> None:
-        while True:
-            with self._changed:
-                if not self.waiting:
-                    return
-                key = self.waiting.popleft()
-                self._running[key] = time.monotonic()
-            if not self._record(key, attempt(self._task, self._shards[key])):
-                return  # Too late: another thread has taken this one's place.
+        while self._run_next():
+            pass
+
+    def _help(self) -> None:
+        is_useful = True
+        while is_useful:
+            start, busy = time.monotonic(), time.thread_time()
+            has_run = self._run_next()
+            seconds, busy = time.monotonic() - start, time.thread_time() - busy
+            is_useful = has_run and (seconds > _BRIEF or busy > _LEAST_BUSY * seconds)
 
     def wait(self, timeout: float | None) -> dict[int, Reply]:
         with self._changed:
@@ -93,8 +110,17 @@ class _Run:
                 for key, start in list(self._running.items()):
                     if timeout is not None and time.monotonic() - start > timeout:
                         self._record(key, Reply("late"))
-                        self.add_thread()
+                        _started(self.work)
         return self._replies
+
+    def _run_next(self) -> bool:
+        """Say whether there was a task, and it ended before this thread was replaced as late."""
+        with self._changed:
+            if not self.waiting:
+                return False
+            key = self.waiting.popleft()
+            self._running[key] = time.monotonic()
+        return self._record(key, attempt(self._task, self._shards[key]))
 
     def _record(self, key: int, reply: Reply) -> bool:
         with self._changed:
@@ -107,6 +133,12 @@ class _Run:
                 self._changed.notify()
             self._on_reply()
         return True
+
+
+def _started(work: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    return thread
 
 
 def usable_cores() -> int:

@@ -1,10 +1,9 @@
 """What `RobustPCA` and `RobustCovariance` share."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from quorumfit.contracts import Block, Flags, Floats, Layout
+from quorumfit.contracts import Layout
 from quorumfit.data.schema import Schema
 from quorumfit.estimators.streaming import StreamingEstimator
 from quorumfit.models.cloud.fit import CloudFit, degeneracies
@@ -30,12 +29,12 @@ class CloudEstimator(StreamingEstimator):
     def outlier_scores(self, X: Any) -> Any:
         """Return one score a row. A score above `cutoff_` marks an outlier; NaN, a missing cell."""
         self._require_fit()
-        return self._map_rows(partial(_scaled, self._fit.scores, self.cutoff_), X)
+        return self._map_rows(partial(self._fit.scores, cutoff=self.cutoff_), X)
 
     def flag_outliers(self, X: Any) -> Any:
         """Return True for each row that the fit takes for an outlier."""
         self._require_fit()
-        return self._map_rows(partial(_flags, self._fit), X)
+        return self._map_rows(self._fit.flags, X)
 
     def _model(self, schema: Schema, layout: Layout, n_shards: int, seed: int) -> CloudModel:
         if schema.categories:
@@ -62,11 +61,3 @@ class CloudEstimator(StreamingEstimator):
             )
         most = float(self.max_outliers)
         return Settings(n_components, own_scales, most, self.fusion, bool(self.refine))
-
-
-def _scaled(scores: Callable[[Block], Floats], factor: float, block: Block) -> Floats:
-    return scores(block) * factor
-
-
-def _flags(fit: CloudFit, block: Block) -> Flags:
-    return fit.scores(block) > 1

@@ -1,16 +1,14 @@
-"""The names and order in which a linear model's terms are shown, and its predictions."""
+"""The names and order in which a linear model's terms are shown."""
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from quorumfit.contracts import Block, Floats, Ints
 from quorumfit.data.schema import Schema
 from quorumfit.estimators.summary import coefficient_table
 from quorumfit.models.linear.fit import LinearFit
 
 INTERCEPT = "(intercept)"
-_FLOAT32_CELLS = 200_000
 
 
 def term_names(schema: Schema) -> list[str]:
@@ -38,23 +36,6 @@ def level_starts(schema: Schema) -> NDArray[np.intp]:
     """Return each category's first term."""
     counts = [len(column.levels) for column in schema.categories]
     return np.cumsum([1 + len(schema.numbers), *counts], dtype=np.intp)[:-1]
-
-
-def linear_predictor(fit: LinearFit, starts: Ints, block: Block) -> Floats:
-    """Return one value a row: NaN for an incomplete one, or for a level that had no rows."""
-    coefficients = np.where(fit.seen, fit.coefficients(), np.nan)
-    numbers, slopes = block.numbers, coefficients[1 : 1 + len(fit.scale)]
-    values = np.empty(len(numbers))
-    # In one product, NumPy would copy all of a float32 array to float64.
-    size = max(_FLOAT32_CELLS // max(len(slopes), 1), 1) if numbers.itemsize == 4 else 2**62
-    with np.errstate(invalid="ignore", over="ignore"):
-        for start in range(0, len(numbers), size):
-            np.matmul(numbers[start : start + size], slopes, out=values[start : start + size])
-    values += coefficients[0]
-    for codes, start in zip(block.codes.T, starts, strict=True):
-        values += np.where(codes < 0, np.nan, coefficients[start + codes])
-    values[np.isinf(values)] = np.nan
-    return values if len(block.rows) == len(values) else values[block.rows]
 
 
 def term_table(schema: Schema, fit: LinearFit, level: float, clustered: bool) -> pd.DataFrame:

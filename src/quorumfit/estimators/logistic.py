@@ -8,23 +8,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from scipy.special import expit, softmax
 from sklearn.base import ClassifierMixin
 
-from quorumfit.contracts import Block, Floats, Ints, Layout
+from quorumfit.contracts import Floats, Layout
 from quorumfit.data.encoding import layout_of
 from quorumfit.data.schema import Column, Schema
 from quorumfit.estimators.base import QuorumEstimator
 from quorumfit.estimators.coefficients import (
     level_starts,
-    linear_predictor,
     shown_terms,
     term_names,
     term_table,
 )
 from quorumfit.estimators.summary import Summary, row_facts
-from quorumfit.models.linear.fit import LinearFit
 from quorumfit.models.linear.terms import Terms
+from quorumfit.models.logistic.applying import Classifier
 from quorumfit.models.logistic.model import LogisticModel, Settings
 from quorumfit.models.logistic.result import LogisticFit
 
@@ -98,12 +96,11 @@ class RobustLogisticRegression(ClassifierMixin, QuorumEstimator):
 
     def decision_function(self, X: Any) -> Any:
         """Return the log odds of the second of two classes, or else a column a class or tag."""
-        return self._from_logits(_squeezed, X)
+        return self._map_rows(self._classifier().decisions, X)
 
     def predict_proba(self, X: Any) -> Any:
         """Return the chance of each true class, or of each tag; NaN for an incomplete row."""
-        self._require_fit()
-        return self._from_logits(expit if self._has_tags else _class_chances, X)
+        return self._map_rows(self._classifier().chances, X)
 
     def predict_log_proba(self, X: Any) -> Any:
         """Return the logarithm of `predict_proba`."""
@@ -112,9 +109,7 @@ class RobustLogisticRegression(ClassifierMixin, QuorumEstimator):
 
     def predict(self, X: Any) -> Any:
         """Return each row's likeliest class or tags; a missing value for an incomplete row."""
-        self._require_fit()
-        classes = np.array([_classes(target) for target in self.schema_.targets])
-        return self._from_logits(partial(_likeliest, classes), X)
+        return self._map_rows(self._classifier().labels, X)
 
     def outlier_scores(self, X: Any, y: Any) -> Any:
         """Return the chance that each row's label, or its most doubtful tag, is wrong."""
@@ -131,9 +126,7 @@ class RobustLogisticRegression(ClassifierMixin, QuorumEstimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the share of the complete rows whose labels are all predicted."""
-        self._require_fit()
-        hits = partial(_hits, self._fit.logits, level_starts(self.schema_))
-        scores = np.asarray(self._map_rows(hits, X, y))
+        scores = np.asarray(self._map_rows(self._classifier().hits, X, y))
         complete = ~np.isnan(scores)
         weights = None if sample_weight is None else np.asarray(sample_weight)[complete]
         return float(np.average(scores[complete], weights=weights))
@@ -161,10 +154,10 @@ class RobustLogisticRegression(ClassifierMixin, QuorumEstimator):
     def _has_tags(self) -> bool:
         return len(self.schema_.targets) > 1
 
-    def _from_logits(self, function: Any, X: Any) -> Any:
+    def _classifier(self) -> Classifier:
         self._require_fit()
-        logits = partial(_logits, self._fit.logits, level_starts(self.schema_))
-        return self._map_rows(partial(_composed, function, logits), X)
+        classes = np.array([_classes(target) for target in self.schema_.targets])
+        return Classifier(self._fit.logits, level_starts(self.schema_), classes)
 
     def _model(self, schema: Schema, layout: Layout, n_shards: int, seed: int) -> LogisticModel:
         is_auto = isinstance(self.alpha, str) and self.alpha == "auto"
@@ -239,41 +232,3 @@ def _check_classes(target: Column, n_targets: int, n_terms: int) -> None:
 
 def _classes(target: Column) -> NDArray[Any]:
     return pd.Index(target.levels, tupleize_cols=False).to_numpy()
-
-
-def _composed(outer: Any, inner: Any, block: Block) -> Any:
-    return outer(inner(block))
-
-
-def _logits(fits: tuple[LinearFit, ...], starts: Ints, block: Block) -> Floats:
-    return np.array([linear_predictor(fit, starts, block) for fit in fits]).T
-
-
-def _squeezed(logits: Floats) -> Floats:
-    return logits[:, 0] if logits.shape[1] == 1 else logits
-
-
-def _class_chances(logits: Floats) -> Floats:
-    return expit(logits * [-1, 1]) if logits.shape[1] == 1 else softmax(logits, axis=1)
-
-
-def _best_codes(logits: Floats, n_targets: int) -> Ints:
-    """Return the position of each target's likeliest class."""
-    if logits.shape[1] == n_targets:
-        return (logits > 0).astype(np.intp)
-    return logits.argmax(axis=1, keepdims=True)
-
-
-def _likeliest(classes: NDArray[Any], logits: Floats) -> NDArray[Any]:
-    labels = classes[np.arange(len(classes)), _best_codes(logits, len(classes))]
-    incomplete = np.isnan(logits[:, 0])
-    if incomplete.any():
-        labels = labels.astype(float if labels.dtype.kind in "iuf" else object)
-        labels[incomplete] = np.nan
-    return labels[:, 0] if len(classes) == 1 else labels
-
-
-def _hits(fits: tuple[LinearFit, ...], starts: Ints, block: Block) -> Floats:
-    logits, codes = _logits(fits, starts, block), block.targets[block.rows]
-    hits = (_best_codes(logits, codes.shape[1]) == codes).all(axis=1)
-    return np.where(np.isnan(logits[:, 0] + codes.sum(axis=1)), np.nan, hits)

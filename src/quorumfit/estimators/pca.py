@@ -5,16 +5,14 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import check_array
 
-from quorumfit.contracts import Block, Floats
 from quorumfit.data.source import is_dask
 from quorumfit.estimators.cloud import CloudEstimator
 from quorumfit.estimators.cloud_summary import pca_summary
 from quorumfit.estimators.summary import Summary
-from quorumfit.models.cloud.fit import CloudFit
+from quorumfit.models.cloud.fit import CloudFit, project
 from quorumfit.models.cloud.metric import ORTHOGONAL, SCORE
 
 
@@ -98,7 +96,7 @@ class RobustPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, CloudEstimato
         # Centring after the product saves a copy, unless an offset would swamp the digits.
         spread = np.sqrt(self._fit.cloud.spreads.sum()) * self._fit.frame.scale
         swamping = bool((np.abs(self.mean_) > 100 * spread).any())
-        return self._map_rows(partial(_project, self.mean_, loadings, swamping), X)
+        return self._map_rows(partial(project, self.mean_, loadings, swamping), X)
 
     def inverse_transform(self, X: Any) -> Any:
         """Return the points, in the original columns, that have these scores."""
@@ -163,15 +161,3 @@ class RobustPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, CloudEstimato
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
-
-
-def _project(mean: Floats, loadings: Floats, swamping: bool, block: Block) -> NDArray[Any]:
-    numbers = block.numbers
-    if len(block.rows) != len(numbers):
-        numbers = numbers[block.rows]
-    with np.errstate(over="ignore", invalid="ignore"):
-        if swamping:
-            return ((numbers - mean) @ loadings).astype(numbers.dtype, copy=False)
-        scores = numbers @ loadings.astype(numbers.dtype, copy=False)
-        scores -= mean @ loadings
-    return scores

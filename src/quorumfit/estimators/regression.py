@@ -9,25 +9,22 @@ import pandas as pd
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 
-from quorumfit.contracts import Block, Floats, Ints, Layout
+from quorumfit.contracts import Layout
 from quorumfit.data.encoding import layout_of
 from quorumfit.data.schema import Schema
 from quorumfit.estimators.coefficients import (
     level_starts,
-    linear_predictor,
     shown_terms,
     term_names,
     term_table,
 )
 from quorumfit.estimators.streaming import StreamingEstimator
 from quorumfit.estimators.summary import Summary, format_number, row_facts, t_quantile
+from quorumfit.models.regression import applying
 from quorumfit.models.regression.findings import degeneracies
 from quorumfit.models.regression.model import RegressionModel, Settings
 from quorumfit.models.regression.pooling import RegressionPooling, widen
-from quorumfit.models.regression.problem import rounding_growth
 from quorumfit.models.regression.result import RegressionFit
-
-_PIECE_CELLS = 200_000
 
 
 class RobustRegression(RegressorMixin, StreamingEstimator):
@@ -108,7 +105,7 @@ class RobustRegression(RegressorMixin, StreamingEstimator):
     def predict(self, X: Any) -> Any:
         """Return one prediction a row; NaN for a row with a missing or infinite value."""
         self._require_fit()
-        return self._map_rows(partial(linear_predictor, self._fit.linear, self._starts), X)
+        return self._map_rows(partial(self._fit.linear.predict, self._starts), X)
 
     def predict_interval(self, X: Any, level: float = 0.95) -> Any:
         """Return limits, of shape (n_rows, 2), that hold a new clean response with this chance.
@@ -117,12 +114,12 @@ class RobustRegression(RegressorMixin, StreamingEstimator):
         """
         self._require_fit()
         width = t_quantile(level, self._fit.linear.dof)
-        return self._map_rows(partial(_intervals, self._fit, self._starts, width), X)
+        return self._map_rows(partial(applying.intervals, self._fit, self._starts, width), X)
 
     def outlier_scores(self, X: Any, y: Any) -> Any:
         """Return the size of each row's residual, in scales; NaN for an incomplete row."""
         self._require_fit()
-        return self._map_rows(partial(_scores, self._fit, self._starts), X, y)
+        return self._map_rows(partial(applying.scores, self._fit, self._starts), X, y)
 
     def flag_outliers(self, X: Any, y: Any) -> Any:
         """Flag the rows whose score is above `cutoff_`."""
@@ -131,7 +128,7 @@ class RobustRegression(RegressorMixin, StreamingEstimator):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the ordinary R² of the complete rows, outliers included, as scikit-learn does."""
         self._require_fit()
-        pairs = np.asarray(self._map_rows(partial(_pairs, self._fit, self._starts), X, y))
+        pairs = np.asarray(self._map_rows(partial(applying.pairs, self._fit, self._starts), X, y))
         complete = np.isfinite(pairs).all(axis=1)
         weights = None if sample_weight is None else np.asarray(sample_weight)[complete]
         return float(r2_score(*pairs[complete].T, sample_weight=weights))
@@ -191,35 +188,3 @@ class RobustRegression(RegressorMixin, StreamingEstimator):
         for start, was, now in zip(level_starts(new), old.categories, new.categories, strict=True):
             positions += list(start + pd.Index(now.levels).get_indexer(was.levels))
         return widen(fit, np.array(positions), len(term_names(new)))
-
-
-def _pairs(fit: RegressionFit, starts: Ints, block: Block) -> Floats:
-    """Return each row's response and prediction."""
-    return np.column_stack(
-        [block.targets[block.rows, 0], linear_predictor(fit.linear, starts, block)]
-    )
-
-
-def _scores(fit: RegressionFit, starts: Ints, block: Block) -> Floats:
-    observed, predicted = _pairs(fit, starts, block).T
-    spread: Any = fit.scale
-    with np.errstate(over="ignore", invalid="ignore"):
-        if not fit.scale:  # Rounding is all that is left, and it grows with a row's leverage.
-            z = (block.numbers[block.rows] - fit.center) / fit.linear.scale
-            spread = fit.resolution * rounding_growth(np.einsum("ij,ij->i", z, z))
-        return np.where(np.isinf(observed), np.nan, np.abs(observed - predicted) / spread)
-
-
-def _intervals(fit: RegressionFit, starts: Ints, width: float, block: Block) -> Floats:
-    linear, predicted = fit.linear, linear_predictor(fit.linear, starts, block)
-    variances = np.empty(len(predicted))
-    size = max(_PIECE_CELLS // ((1 + len(linear.scale)) * (1 + len(starts))), 1)
-    with np.errstate(over="ignore", invalid="ignore"):
-        for start in range(0, len(predicted), size):
-            rows = block.rows[start : start + size]
-            levels = block.codes[rows].clip(0) + starts
-            variances[start : start + size] = linear.variances(block.numbers[rows], levels)
-        margin = (
-            width * linear.unit * np.sqrt(variances.clip(0) + np.square(fit.scale / linear.unit))
-        )
-        return np.column_stack([predicted - margin, predicted + margin])

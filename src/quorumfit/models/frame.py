@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from quorumfit.contracts import Block, Flags, Floats, Shard
 from quorumfit.numerics.standardize import gather_sides, standardize
 
-#: A chunk of this many cells stays in a core's cache between the kernels that use it.
-CHUNK_CELLS = 100_000
+#: A chunk of this many cells stays in the cache between the kernels that use it. With fewer, the
+#: calls are so short that threads spend their time handing over the interpreter's lock.
+CHUNK_CELLS = 300_000
 _NO_WEIGHTS = np.empty(0)
 
 

@@ -4,11 +4,12 @@ import numpy as np
 
 from quorumfit.contracts import Floats
 from quorumfit.numerics.compiling import kernel
+from quorumfit.numerics.standardize import FAST_MATH
 
 
-@kernel(error_model="numpy")
+@kernel(fastmath=FAST_MATH, error_model="numpy")
 def score_labels(
-    predictors: Floats,
+    chances: Floats,
     labels: Floats,
     weights: Floats,
     basis: Floats,
@@ -20,51 +21,51 @@ def score_labels(
     curvature: Floats,
     noise_sums: Floats,
 ) -> None:
-    """Differentiate each row's log of q = (1 − Σ noise)·softmax(basis @ predictors) + noise.
+    """Differentiate each row's log of q = (1 − Σ noise)·chances + noise.
 
-    With D predictors and K classes, a row of each array runs over the data rows. `likelihood`
-    gets q of the row's label; `columns` the weighted score of each predictor, then the D·K cross
-    terms with the noise; `curvature` the lower triangle of the predictors' information. The score
-    of the noise is added to `noise_sums[0]` and its information below. The information is Fisher's
-    or, if `observed`, the square of the weighted score.
+    The chances are softmax(basis @ predictors), for D predictors and K classes. A row of each array
+    runs over the data rows, as every inner loop does so that it vectorises. `likelihood` gets q of
+    the row's label; `columns` the weighted score of each predictor, then the D·K cross terms with
+    the noise; `curvature` the lower triangle of the predictors' information. The score of the noise
+    is added to `noise_sums[0]` and its information below. The information is Fisher's or, if
+    `observed`, the square of the weighted score.
     """
-    n_classes, n_predictors = basis.shape
-    p, mean, slopes = np.empty(n_classes), np.empty(n_predictors), np.empty(n_predictors)
+    (n_classes, n_predictors), n_rows = basis.shape, len(labels)
+    mean, slopes = np.zeros((n_predictors, n_rows)), np.empty((n_predictors, n_rows))
+    inverse, own, weight = np.empty(n_rows), np.empty(n_rows), np.empty(n_rows)
     honest = 1.0
     for k in range(n_classes):
         honest -= noise[k]
-    for i in range(len(labels)):
-        top, total = -np.inf, 0.0
-        for k in range(n_classes):
-            logit = 0.0
-            for d in range(n_predictors):
-                logit += basis[k, d] * predictors[d, i]
-            p[k], top = logit, max(top, logit)
-        for k in range(n_classes):
-            p[k] = 1.0 if p[k] == top else np.exp(max(p[k] - top, -200.0))
-            total += p[k]
         for d in range(n_predictors):
-            mean[d] = 0.0
-            for k in range(n_classes):
-                mean[d] += p[k] * basis[k, d]
-            mean[d] /= total
-        for k in range(n_classes):
-            share = p[k] / total
-            q = honest * share + noise[k]
-            inverse, is_label = 1 / q, k == labels[i]
-            weight = weights[i] * (weights[i] * is_label if observed else q)
-            pair = 0
-            for d in range(n_predictors):
-                slopes[d] = honest * share * inverse * (basis[k, d] - mean[d])
-                for e in range(d + 1):
-                    curvature[pair, i] += weight * slopes[d] * slopes[e]
-                    pair += 1
-                columns[d, i] += is_label * weights[i] * slopes[d]
+            for i in range(n_rows):
+                mean[d, i] += chances[k, i] * basis[k, d]
+    for k in range(n_classes):
+        share = chances[k]
+        for i in range(n_rows):
+            q, is_label = honest * share[i] + noise[k], labels[i] == k
+            inverse[i], own[i] = 1 / q, weights[i] * is_label
+            weight[i] = weights[i] * (own[i] if observed else q)
             likelihood[i] += is_label * q
-            for j in range(n_classes * with_noise):
-                lift = ((j == k) - share) * inverse
-                noise_sums[0, j] += is_label * weights[i] * lift
-                for d in range(n_predictors):
-                    columns[n_predictors + d * n_classes + j, i] += weight * slopes[d] * lift
-                for h in range(j + 1):
-                    noise_sums[1 + j, h] += weight * lift * ((h == k) - share) * inverse
+        for d in range(n_predictors):
+            for i in range(n_rows):
+                slopes[d, i] = honest * share[i] * inverse[i] * (basis[k, d] - mean[d, i])
+                columns[d, i] += own[i] * slopes[d, i]
+            for e in range(d + 1):
+                pair = curvature[d * (d + 1) // 2 + e]
+                for i in range(n_rows):
+                    pair[i] += weight[i] * slopes[d, i] * slopes[e, i]
+        for j in range(n_classes * with_noise):
+            unit = 1.0 if j == k else 0.0
+            for d in range(n_predictors):
+                cross = columns[n_predictors + d * n_classes + j]
+                for i in range(n_rows):
+                    cross[i] += weight[i] * slopes[d, i] * (unit - share[i]) * inverse[i]
+            score = with_own = with_other = 0.0
+            for i in range(n_rows):
+                lift = (unit - share[i]) * inverse[i]
+                score += own[i] * lift
+                with_own += weight[i] * lift * inverse[i] * (1 - share[i])
+                with_other -= weight[i] * lift * inverse[i] * share[i]
+            noise_sums[0, j] += score
+            for h in range(j + 1):
+                noise_sums[1 + j, h] += with_own if h == k else with_other

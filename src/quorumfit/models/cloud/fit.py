@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from quorumfit.contracts import Block, Flags, Floats, Ints
 from quorumfit.models.cloud.gate import FLAG, Calibration, Gate
@@ -67,9 +69,12 @@ class CloudFit:
     def orthogonal_cutoff(self) -> float:
         return self.gate.limits.item(FLAG, ORTHOGONAL) ** 0.5
 
-    def scores(self, block: Block) -> Floats:
-        """Return each row's largest distance as a multiple of its cutoff."""
-        return self._each_row(block, self.gate.scores)
+    def scores(self, block: Block, cutoff: float = 1.0) -> Floats:
+        """Return each row's largest distance, in units in which its limit is `cutoff`."""
+        return self._each_row(block, self.gate.scores) * cutoff
+
+    def flags(self, block: Block) -> Flags:
+        return self.scores(block) > 1
 
     def distances(self, kind: int, unit: float, block: Block) -> Floats:
         """Return one kind of the gate's distances, not squared, times `unit`."""
@@ -100,6 +105,19 @@ class CloudFit:
                 for chunk in self.frame.split(block)
             ]
         return np.concatenate([np.empty(0), *parts])
+
+
+def project(mean: Floats, loadings: Floats, swamping: bool, block: Block) -> NDArray[Any]:
+    """Return the rows' scores. If the mean is `swamping`, it is taken off before the product."""
+    numbers = block.numbers
+    if len(block.rows) != len(numbers):
+        numbers = numbers[block.rows]
+    with np.errstate(over="ignore", invalid="ignore"):
+        if swamping:
+            return ((numbers - mean) @ loadings).astype(numbers.dtype, copy=False)
+        scores = numbers @ loadings.astype(numbers.dtype, copy=False)
+        scores -= mean @ loadings
+    return scores
 
 
 def _in_user_units(points: Floats, frame: Frame) -> Floats:

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quorumfit.contracts import Flags, Floats, Ints
+from quorumfit.contracts import Block, Flags, Floats, Ints
+
+_FLOAT32_CELLS = 200_000
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,22 @@ class LinearFit:
         theta[..., 0] -= theta[..., numbers] @ (self.origin / self.scale)
         theta[..., numbers] /= self.scale
         return theta
+
+    def predict(self, starts: Ints, block: Block) -> Floats:
+        """Return one value a row: NaN for an incomplete one, or for a level that had no rows."""
+        coefficients = np.where(self.seen, self.coefficients(), np.nan)
+        numbers, slopes = block.numbers, coefficients[1 : 1 + len(self.scale)]
+        values = np.empty(len(numbers))
+        # In one product, NumPy would copy all of a float32 array to float64.
+        size = max(_FLOAT32_CELLS // max(len(slopes), 1), 1) if numbers.itemsize == 4 else 2**62
+        with np.errstate(invalid="ignore", over="ignore"):
+            for start in range(0, len(numbers), size):
+                np.matmul(numbers[start : start + size], slopes, out=values[start : start + size])
+        values += coefficients[0]
+        for codes, start in zip(block.codes.T, starts, strict=True):
+            values += np.where(codes < 0, np.nan, coefficients[start + codes])
+        values[np.isinf(values)] = np.nan
+        return values if len(block.rows) == len(values) else values[block.rows]
 
     def variances(self, numbers: NDArray[Any], levels: Ints) -> Floats:
         """Return each row's variance of prediction, in squared units, given its levels' terms."""

@@ -54,22 +54,23 @@ class Guard:
         return shells
 
 
-@kernel(fastmath=FAST_MATH, error_model="numpy")
+@kernel(fastmath=FAST_MATH)
 def _by_leverage(
     z: Floats, middle: Floats, leverage: Floats, limit: float, cell_limit: float, shells: Ints
 ) -> None:
     for i in range(len(leverage)):
-        excess = leverage[i] / limit
-        if limit > cell_limit < leverage[i]:
+        shell = 0
+        for edge in _EDGES:
+            shell += leverage[i] > edge * limit
+        shells[i] = shell
+    for i in range(len(leverage) if cell_limit < limit else 0):
+        if leverage[i] > cell_limit:
             wild = 0.0  # A sum vectorises, where a maximum would not.
             for j in range(len(middle)):
                 square = (z[i, j] - middle[j]) ** 2
                 wild += square if square > cell_limit else 0.0
-            excess = max(excess, wild / cell_limit)
-        shell = 0
-        for edge in _EDGES:
-            shell += excess > edge
-        shells[i] = shell
+            while shells[i] < len(_EDGES) and wild > _EDGES[shells[i]] * cell_limit:
+                shells[i] += 1
 
 
 @dataclass(frozen=True)

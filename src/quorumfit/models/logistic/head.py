@@ -89,9 +89,11 @@ class Head:
 
     def probabilities(self, predictors: Floats) -> Floats:
         """Return the chance of each true class, with shape (..., n_classes, n_rows)."""
-        logits = self.basis @ predictors
-        odds = np.exp(np.maximum(logits - logits.max(axis=-2, keepdims=True), -200))
-        return odds / odds.sum(axis=-2, keepdims=True)
+        odds = self.basis @ predictors
+        odds -= odds.max(axis=-2, keepdims=True)
+        np.exp(np.maximum(odds, -200, out=odds), out=odds)
+        odds /= odds.sum(axis=-2, keepdims=True)
+        return odds
 
 
 class Derivatives:
@@ -115,7 +117,7 @@ class Derivatives:
         likelihood = np.zeros(n_rows)
         columns, curvature = (np.zeros((len(a), n_rows)) for a in (self._columns, self._grams))
         score_labels(
-            head.predictors(chunk, self._parameters),
+            head.probabilities(head.predictors(chunk, self._parameters)),
             chunk.targets[:, head.column].copy(),
             weights / roots,
             head.basis.copy(),
