@@ -66,8 +66,9 @@ def main():
             columns = make_rows(options.rows // options.files, options.features, seed)
             pq.write_table(pa.table(list(columns), names=names), path)
         for some in (paths[: max(len(paths) // 10, 1)], paths):
-            fit = run_python(fitting, some, repeats=1, time_limit=600)
+            # The readers go first, so that the fit too finds the files in the system's cache.
             reads = [run_python(reading, some, reader, repeats=1) for reader in READERS]
+            fit = run_python(fitting, some, repeats=1, time_limit=600)
             if failures := [run.failure for run in (fit, *reads) if run.failure]:
                 raise SystemExit(failures[0])
             seconds.append(fit.seconds)

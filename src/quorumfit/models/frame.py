@@ -97,23 +97,27 @@ class Frame:
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
-    def chunks(self, shard: Shard, n_cells: int = CHUNK_CELLS) -> Iterator[Chunk]:
-        """Yield all of a shard's rows, in order."""
-        for block in shard.blocks():
-            yield from self.split(block, n_cells)
+    def chunks(self, shard: Shard) -> Iterator[Chunk]:
+        """Yield all of a shard's rows, in order. Each chunk's `z` overwrites the last one's."""
+        return self.split(shard.blocks())
 
-    def split(self, block: Block, n_cells: int = CHUNK_CELLS) -> Iterator[Chunk]:
-        """Yield a block's rows, in order."""
+    def split(self, blocks: Iterable[Block]) -> Iterator[Chunk]:
+        """Like `chunks`, for the rows of some blocks."""
         # Wide rows still come in hundreds, or BLAS has too little to work with.
-        size = max(n_cells // (len(self.center) + 6), 256)
-        for start in range(0, len(block.rows), size):
-            yield self.present(block, block.rows[start : start + size])
+        size = max(CHUNK_CELLS // (len(self.center) + 6), 256)
+        room = np.empty((0, 0))  # The allocator would often map fresh pages for each chunk.
+        for block in blocks:
+            for start in range(0, len(block.rows), size):
+                rows = block.rows[start : start + size]
+                if len(room) < len(rows):
+                    room = np.empty((len(rows), 1 + len(self.center)))
+                yield self.present(block, rows, room[: len(rows)])
 
-    def present(self, block: Block, rows: NDArray[np.intp]) -> Chunk:
-        """Standardise some rows of a block."""
+    def present(self, block: Block, rows: NDArray[np.intp], z: Floats | None = None) -> Chunk:
+        """Standardise some rows of a block, into `z` if it is given."""
         n_rows = len(rows)
         chunk = Chunk(
-            z=np.empty((n_rows, 1 + len(self.center))),
+            z=np.empty((n_rows, 1 + len(self.center))) if z is None else z,
             codes=np.empty((n_rows, block.codes.shape[1]), np.int32),
             targets=np.empty((n_rows, block.targets.shape[1])),
             weights=np.empty(n_rows),

@@ -10,6 +10,8 @@ from quorumfit.numerics.compiling import kernel
 FAST_MATH = {"reassoc", "contract", "nsz"}
 #: Standardised cells are clipped here, so that sums of their products cannot overflow.
 LARGEST = 1e30
+#: Cells that are stored by columns, as a DataFrame's are, are gathered this many rows at a time.
+_TILE = 128
 
 
 @kernel(fastmath=FAST_MATH, error_model="numpy")
@@ -27,24 +29,36 @@ def standardize(
     A row with a NaN or infinite cell becomes all zeros, with a leverage of NaN.
     """
     n_columns = numbers.shape[1]
+    if numbers.strides[0] < numbers.strides[1]:
+        for start in range(0, len(rows), _TILE):
+            stop = np.uintp(min(start + _TILE, len(rows)))
+            for j in range(n_columns):
+                column, shift, stretch = numbers[:, j], origin[j], factor[j]
+                for t in range(np.uintp(start), stop):
+                    z[t, np.uintp(j + 1)] = (column[np.uintp(rows[t])] - shift) * stretch
+            for t in range(np.uintp(start), stop):
+                total = 0.0
+                for j in range(n_columns):
+                    total += (z[t, np.uintp(j + 1)] - middle[j]) ** 2
+                z[t, 0], leverage[t] = 1.0, total
+    else:
+        for t in range(len(rows)):
+            i, total = np.uintp(rows[t]), 0.0
+            for j in range(n_columns):
+                value = (numbers[i, j] - origin[j]) * factor[j]
+                z[t, np.uintp(j + 1)] = value
+                total += (value - middle[j]) ** 2
+            z[t, 0], leverage[t] = 1.0, total
     for t in range(len(rows)):
-        i = np.uintp(rows[t])
-        total = 0.0
-        for j in range(n_columns):
-            value = (numbers[i, j] - origin[j]) * factor[j]
-            z[t, np.uintp(j + 1)] = value
-            total += (value - middle[j]) ** 2
-        z[t, 0] = 1.0
-        if not total < LARGEST * LARGEST:
-            total = LARGEST * LARGEST
+        if not leverage[t] < LARGEST * LARGEST:
+            leverage[t] = LARGEST * LARGEST
             for j in range(n_columns):
                 z[t, j + 1] = min(max(z[t, j + 1], -LARGEST), LARGEST)
-                if not abs(numbers[i, j]) < np.inf:
-                    total = np.nan
-            if total != total:
+                if not abs(numbers[rows[t], j]) < np.inf:
+                    leverage[t] = np.nan
+            if np.isnan(leverage[t]):
                 for j in range(n_columns + 1):
                     z[t, j] = 0.0
-        leverage[t] = total
 
 
 @kernel(error_model="numpy")

@@ -102,7 +102,7 @@ class CloudFit:
         with np.errstate(over="ignore"):
             parts = [
                 np.where(np.isnan(chunk.leverage), np.nan, measure(chunk))
-                for chunk in self.frame.split(block)
+                for chunk in self.frame.split([block])
             ]
         return np.concatenate([np.empty(0), *parts])
 

@@ -32,7 +32,7 @@ class LogisticFit:
         """
         heads = [Head(h, len(shares), terms) for h, shares in enumerate(self.estimate.shares)]
         pieces = [np.empty(0)]
-        for chunk in self.frame.split(block):
+        for chunk in self.frame.split([block]):
             shells = self.estimate.guard.shells(terms, chunk)
             doubts = np.zeros(len(shells))
             for head, parameters in zip(heads, self.estimate.parameters, strict=True):
