@@ -102,7 +102,7 @@ def test_a_local_cluster_gives_the_same_answer(run, csv):
     [
         (["absent.csv", "--target", "y"], "absent.csv"),
         (["data.csv", "--target", "sight"], "site"),
-        (["data.csv", "--target", "site"], "site"),
+        (["data.csv", "--target", "site"], "Use quorumfit classify"),
         (["data.csv", "--target", "y", "--max-outliers", "2"], "--max-outliers must be from 0"),
         (["data.csv", "--target", "y", "--timeout", "0"], "--timeout must be a positive"),
         (["data.csv", "--target", "y", "--clustered"], "Pass --shard-by."),

@@ -192,7 +192,7 @@ def test_weights_codes_classes_and_no_target(frame, tmp_path):
     assert_allclose(qf.DistributedRobust(PCA(1)).fit(files).transform(files), scores, atol=1e-8)
 
 
-@pytest.mark.parametrize("n_rows", [600, 15_000])
+@pytest.mark.parametrize("n_rows", [40, 600, 15_000])
 def test_an_identifier_is_refused(frame, tmp_path, n_rows):
     rows = frame.sample(n_rows, random_state=0)
     write(rows.assign(serial="no" + rows.index.astype(str)), tmp_path)

@@ -18,6 +18,7 @@ _OPTIONS = {
     r"\balpha(?= > 0)": "--alpha",
     r"(?<=must be )(?:None|\"auto\") or ": "",
     r"\bUse RobustRegression\b": "Use quorumfit regress",
+    r"\bUse RobustLogisticRegression\b": "Use quorumfit classify",
     r"\bUse RobustPCA\b": "Use quorumfit pca",
     r"^RobustPCA\b": "pca",
     r"^RobustCovariance\b": "covariance",

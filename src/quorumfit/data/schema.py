@@ -14,8 +14,9 @@ from quorumfit.data.names import fold_name
 
 #: Every round handles matrices with one row and one column a level.
 MAX_LEVELS = 2_000
-# Text is taken for an identifier when it has this many levels and few rows share each.
-_IDENTIFIER_LEVELS = 50
+CLASSES_REMEDY = "Use RobustLogisticRegression if it is a target of classes, or else correct it."
+# Text is taken for an identifier when it has this many levels and few rows share each, or none do.
+_IDENTIFIER_LEVELS, _UNIQUE_LEVELS = 50, 15
 _IDENTIFIER_ROWS_A_LEVEL = 2
 _SHORTEST_WORD = 4
 
@@ -76,9 +77,10 @@ def as_numbers(name: Hashable, cells: pd.Series) -> NDArray[Any]:
         words = cells[numbers.isna() & cells.notna()]
         if len(words):
             shown = ", ".join(f"{word!r} in row {row}" for row, word in words.head(5).items())
+            remedy = "Correct or empty those cells, or make the column a category."
             raise ValueError(
                 f"Column {name!r} should hold numbers, but {len(words):,} of its cells do not: "
-                f"{shown}. Correct or empty those cells, or make the column a category."
+                f"{shown}. {remedy if numbers.notna().any() else CLASSES_REMEDY}"
             )
         cells = numbers
     if cells.dtype == np.float32:
@@ -142,7 +144,8 @@ def refuse_many_levels(name: Hashable, n_levels: int) -> None:
 
 def refuse_identifier(name: Hashable, n_levels: int, n_rows: int) -> None:
     """Refuse text whose values hardly repeat."""
-    if n_levels > _IDENTIFIER_LEVELS and n_rows < _IDENTIFIER_ROWS_A_LEVEL * n_levels:
+    most = _UNIQUE_LEVELS if n_levels == n_rows else _IDENTIFIER_LEVELS
+    if n_levels > most and n_rows < _IDENTIFIER_ROWS_A_LEVEL * n_levels:
         raise ValueError(
             f"Column {name!r} has {n_levels:,} different values in {n_rows:,} rows, so it looks "
             "like an identifier or free text. Leave it out of the features."

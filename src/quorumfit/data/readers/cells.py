@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from quorumfit.data.readers.base import Kind, ReadError, option
+from quorumfit.data.schema import CLASSES_REMEDY
 
 _MISSING = (
     *("", "NA", "N/A", "n/a", "N.A.", "n.a.", "NaN", "nan", "NAN", "NaT", "NULL", "null", "Null"),
@@ -59,6 +60,7 @@ class StrayCells(Exception):
         self.rows = pc.indices_nonzero(strays).to_pylist()
         self.examples = cells.take(self.rows[:_MOST_NAMED]).to_pylist()
         self.kind = kind
+        self.are_all = len(self.rows) == len(cells) - cells.null_count > _MOST_NAMED
 
     def explain(self, where: object, column: str, place: Callable[[int], str]) -> ReadError:
         """Name the cells, given what names the place of a row."""
@@ -71,6 +73,11 @@ class StrayCells(Exception):
             return ReadError(
                 f"{where}: column {column!r} holds dates, but also numbers: {named}{more}. If "
                 "they are a spreadsheet's serial numbers, format the cells as dates there."
+            )
+        if self.kind == "number" and self.are_all:
+            return ReadError(
+                f"{where}: column {column!r} should hold numbers, but holds {named}{more}. "
+                f"{CLASSES_REMEDY}"
             )
         return ReadError(
             f"{where}: column {column!r} holds {self.kind}s, but also {named}{more}. Correct "
