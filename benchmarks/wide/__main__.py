@@ -22,8 +22,8 @@ HERE = Path(__file__).parent
 SHAPES = {
     "sizes": [
         *(Shape(rows, 20) for rows in (50, 5_000, 50_000, 500_000, 5_000_000)),
-        *(Shape(rows, 2) for rows in (50, 500_000)),
-        *(Shape(rows, 300) for rows in (5_000, 50_000, 5_000_000)),
+        *(Shape(rows, 2) for rows in (50, 5_000, 500_000, 5_000_000)),
+        *(Shape(rows, 300) for rows in (5_000, 50_000, 500_000, 5_000_000)),
         Shape(50_000, 20, 1_000),
     ],
     "interfaces": [Shape(5_000, 20), Shape(500_000, 20), Shape(500_000, 20, 12)],
