@@ -13,6 +13,7 @@ from quorumfit.numerics.quantiles import NORMAL_MAD, middle, sketch, weighted_me
 _TINY = float(np.finfo(np.float64).tiny) * 1e8  # Keeps the reciprocal of a scale finite.
 _ROUNDING = 4 * float(np.finfo(np.float64).eps)
 _HUGE = float(np.finfo(np.float64).max) / 2
+_WILD_STEPS = 3.0
 
 
 @dataclass(frozen=True)
@@ -91,8 +92,14 @@ def _gaps(ordered: Floats) -> Floats:
     tied = 2 * (ordered == center).sum(axis=0) >= len(ordered)
     if tied.any():
         distances = np.abs(ordered[:, tied] / 2 - center[tied] / 2).clip(max=_HUGE) * 2
-        distances[1:][ordered[1:, tied] == ordered[:-1, tied]] = 0
-        gaps[tied] = _lower_median_above(distances, np.zeros(tied.sum()))
+        repeats, floor = ordered[1:, tied] == ordered[:-1, tied], np.zeros(tied.sum())
+        repeated = np.where(repeats & (distances[1:] > 0), distances[1:], np.inf)
+        step = repeated.min(axis=0, initial=np.inf)
+        is_common = 5 * (distances == step).sum(axis=0) >= np.count_nonzero(distances, axis=0)
+        distances[1:][repeats] = 0
+        typical = _lower_median_above(distances, floor)
+        # In a dummy, a few wild cells would outnumber the one value that belongs there.
+        gaps[tied] = np.where(is_common & (step < typical / _WILD_STEPS), step, typical)
     return gaps
 
 
