@@ -125,3 +125,73 @@ def test_a_classifier_learns_a_level_whose_rows_are_all_far_out(one_hot):
     model = qf.RobustLogisticRegression().fit(table, y)
     assert abs(model.predict_proba(table)[is_far, 1].mean() - y[is_far].mean()) < 0.05
     assert model.outlier_mask_[is_far].mean() < 0.05
+
+
+def two_humps(rng, n_rows, share, gap):
+    X = rng.standard_normal((n_rows, 2))
+    X[:, 0] += gap * (rng.random(n_rows) < share)
+    return (X - X.mean(axis=0)) / X.std(axis=0)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_garbage_among_good_far_rows_cannot_flatten_a_regression_step_by_step(seed):
+    rng = np.random.default_rng(seed)
+    X = np.hstack([rng.lognormal(size=(6_000, 4)) / 2, rng.standard_normal((6_000, 6))])
+    slopes = np.resize([0.25, -0.25], 10)
+    y = X @ slopes + rng.standard_normal(len(X))
+    X[:1_500] = rng.uniform(-12, 12, (1_500, 10))
+    assert_allclose(qf.RobustRegression().fit(X, y).coef_, slopes, atol=0.1)
+
+
+@pytest.mark.parametrize("others", ["ones", "amounts"])
+def test_wild_cells_do_not_set_the_scale_of_a_column_of_mostly_zeros(others):
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((10_000, 2))
+    X[:, 1] = (rng.random(len(X)) < 0.1) * (
+        1 if others == "ones" else rng.lognormal(0, 0.5, len(X))
+    )
+    y = X @ [1, 3] + rng.standard_normal(len(X))
+    X[:1_200, 1] += 10 ** rng.uniform(1, 2, 1_200)
+    assert_allclose(qf.RobustRegression().fit(X, y).coef_, [1, 3], atol=0.1)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_slipped_cells_cannot_hide_in_a_bunch_of_good_rows(seed):
+    rng = np.random.default_rng(seed)
+    X = np.column_stack([two_humps(rng, 20_000, share=0.25, gap=8), rng.standard_normal(20_000)])
+    y = X @ [0.5, 1, -1] + rng.logistic(size=len(X)) > 0
+    X[np.arange(4_000), rng.integers(1, 3, 4_000)] += 10 ** rng.uniform(1, 2, 4_000)
+    model = qf.RobustLogisticRegression().fit(X, y)
+    assert_allclose(parameters(model), [0, 0.5, 1, -1], atol=0.2)
+
+
+def test_a_classifier_keeps_a_good_bunch_that_the_other_rows_cannot_foretell():
+    gaps = []
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        X = two_humps(rng, 800, share=0.4, gap=16)
+        y = X @ [-0.5, 1] + rng.logistic(size=len(X)) > 0
+        ours, plain = qf.RobustLogisticRegression().fit(X, y), LogisticRegression().fit(X, y)
+        gaps.append(ours.predict_proba(X) - plain.predict_proba(X))
+    assert rms(np.array(gaps)) < 0.03
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_dummy_keeps_its_scale_when_garbage_leaves_it_just_short_of_a_tie(seed):
+    rng = np.random.default_rng(seed)
+    X = rng.standard_normal((2_000, 12))
+    X[:, 0] = np.arange(len(X)) % 100 < 34
+    y = 3 * X.sum(axis=1) + rng.standard_normal(len(X))
+    X[:500] = rng.uniform(-6, 6, (500, 12))
+    assert_allclose(qf.RobustRegression().fit(X, y).coef_, 3, atol=0.2)
+
+
+def test_wrong_cells_in_a_long_tail_do_not_pass_for_label_noise():
+    errors = []
+    for seed in range(6):
+        rng = np.random.default_rng(seed)
+        X = np.column_stack([rng.lognormal(size=(20_000, 2)) / 2, rng.standard_normal(20_000)])
+        y = X @ [1.5, -0.3, 0.3] - 1 + rng.logistic(size=len(X)) > 0
+        X[:2_000] = rng.uniform(-12, 12, (2_000, 3))
+        errors.append(qf.RobustLogisticRegression().fit(X, y).coef_[0, 0] - 1.5)
+    assert rms(np.array(errors)) < 0.15

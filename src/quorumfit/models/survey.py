@@ -13,7 +13,7 @@ from quorumfit.numerics.quantiles import NORMAL_MAD, middle, sketch, weighted_me
 _TINY = float(np.finfo(np.float64).tiny) * 1e8  # Keeps the reciprocal of a scale finite.
 _ROUNDING = 4 * float(np.finfo(np.float64).eps)
 _HUGE = float(np.finfo(np.float64).max) / 2
-_WILD_STEPS = 3.0
+_WILD_GAP = 4.0
 
 
 @dataclass(frozen=True)
@@ -66,17 +66,30 @@ class Survey:
         weights = np.repeat(weights[weights > 0] / counts, counts)
         center = weighted_median(values, weights)
         with np.errstate(over="ignore"):
-            scale = weighted_median(np.abs(values - center), weights) / NORMAL_MAD
+            scale = _deviation(values - center, weights) / NORMAL_MAD
         rounding = _ROUNDING * np.abs(center) + _TINY
         tied = scale <= rounding
         if tied.any():
             # A dummy is as far from the centre when it is 1 as an ordinary row is on any column.
             steps = [one.gaps[tied] for one in heard]
             steps += [np.abs(middle(one.quantiles[:, tied]) - center[tied]) for one in heard]
-            found = _lower_median_above(np.array(steps), rounding[tied])
+            found = _quantile_above(np.array(steps), rounding[tied], 0.5)
             scale[tied] = np.where(found > 0, found, np.maximum(np.abs(center[tied]), 1))
         q = self.sampler.layout.n_numbers
         return Frame(center[:q], scale[:q], tied[:q], center[q:], scale[q:], centered)
+
+
+def _deviation(offsets: Floats, weights: Floats) -> Floats:
+    """Return each column's median distance, kept from collapsing where nearly half of it ties."""
+    distances = np.abs(offsets)
+    median = weighted_median(distances, weights)
+    at_center, third = distances == 0, weights.sum() / 3
+    for j in np.flatnonzero((weights @ at_center > third) & (median > 0)).tolist():
+        others = np.flatnonzero(~at_center[:, j])
+        others = others[distances[others, j].argsort()]
+        reached = weights[others].cumsum()
+        median[j] = max(median[j], distances[others[reached.searchsorted(reached[-1] / 4)], j])
+    return median
 
 
 def _gaps(ordered: Floats) -> Floats:
@@ -92,19 +105,16 @@ def _gaps(ordered: Floats) -> Floats:
     tied = 2 * (ordered == center).sum(axis=0) >= len(ordered)
     if tied.any():
         distances = np.abs(ordered[:, tied] / 2 - center[tied] / 2).clip(max=_HUGE) * 2
-        repeats, floor = ordered[1:, tied] == ordered[:-1, tied], np.zeros(tied.sum())
-        repeated = np.where(repeats & (distances[1:] > 0), distances[1:], np.inf)
-        step = repeated.min(axis=0, initial=np.inf)
-        is_common = 5 * (distances == step).sum(axis=0) >= np.count_nonzero(distances, axis=0)
-        distances[1:][repeats] = 0
-        typical = _lower_median_above(distances, floor)
-        # In a dummy, a few wild cells would outnumber the one value that belongs there.
-        gaps[tied] = np.where(is_common & (step < typical / _WILD_STEPS), step, typical)
+        small = _quantile_above(distances, 0.0, 0.25)
+        distances[1:][ordered[1:, tied] == ordered[:-1, tied]] = 0
+        typical = _quantile_above(distances, 0.0, 0.5)
+        # A few wild cells can outnumber the values that belong there: in a dummy, there is one.
+        gaps[tied] = np.where(small < typical / _WILD_GAP, small, typical)
     return gaps
 
 
-def _lower_median_above(values: Floats, floor: Floats) -> Floats:
-    """Return each column's lower median among its values above `floor`, or 0 if there are none."""
+def _quantile_above(values: Floats, floor: Floats | float, share: float) -> Floats:
+    """Return a lower quantile of each column's values above `floor`, or 0 if there are none."""
     n_above = (values > floor).sum(axis=0)
-    position = len(values) - 1 - n_above // 2
+    position = len(values) - 1 - ((1 - share) * n_above).astype(np.intp)
     return np.sort(values, axis=0)[position, np.arange(values.shape[1])] * (n_above > 0)

@@ -17,6 +17,7 @@ def _add_bunches_and_shard_fits(header: Any) -> None:
         logits, estimate = fit["logits"], {**fit["estimate"]}
         (n_terms,) = logits[0]["theta"]["shape"]
         guard = {"limit": estimate.pop("limit"), "cell_limit": "inf", "bunches": _no_rows(n_terms)}
+        guard["has_orphans"] = False
         fit.update(
             estimate={**estimate, "guard": guard}, shard_thetas=_no_rows(len(logits), n_terms)
         )

@@ -29,6 +29,7 @@ class Guard:
     limit: float  # of leverage
     cell_limit: float  # of one cell's share in it, which many columns would otherwise drown
     bunches: Floats  # (n_bunches, n_terms): their axes
+    has_orphans: bool = False  # the last axis marks levels whose rows all lie far out
 
     @property
     def n_shells(self) -> int:
@@ -49,8 +50,10 @@ class Guard:
         _by_leverage(chunk.z, terms.middle, chunk.leverage, self.limit, self.cell_limit, shells)
         for shell, axis in enumerate(self.bunches, start=N_RADIAL):
             along = terms.multiply(chunk, axis)
-            # A wild row lies far along any axis, and belongs by its leverage.
-            shells[(along > HALFWAY) & ((shells < N_INNER) | (along < 1 + HALFWAY))] = shell
+            # A wild row belongs by its leverage, or it would hide among a bunch of good ones.
+            are_orphans = self.has_orphans and shell == self.n_shells - 1
+            straddles = (along < 1 + HALFWAY) & (are_orphans | (shells == N_INNER))
+            shells[(along > HALFWAY) & ((shells < N_INNER) | straddles)] = shell
         return shells
 
 

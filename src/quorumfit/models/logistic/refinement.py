@@ -7,6 +7,7 @@ from operator import is_not
 import numpy as np
 
 from quorumfit.contracts import Answers, Floats
+from quorumfit.models.linear.shells import N_RADIAL
 from quorumfit.models.logistic import verdict
 from quorumfit.models.logistic.ascent import Ascent
 from quorumfit.models.logistic.orphans import adopt
@@ -61,7 +62,9 @@ class Refinement:
             self._judge(answers, weights if answers.verified else capped(weights), unit)
         kept = [summary for shard, summary in heard.items() if shard not in self.reasons]
         parameters, shares, move = self._step(kept + self._bridged(heard), unit)
-        trust = verdict.shell_trust(kept, unit) if self._is_robust else old.trust
+        trust = verdict.shell_trust(kept, old.guard, unit) if self._is_robust else old.trust
+        if move > 1:  # A bunch that was let in is not judged by a fit that is still on its way.
+            trust[N_RADIAL:] = np.maximum(trust, old.trust)[N_RADIAL:]
         if self._n_steps > _VERDICT_ROUND:
             trust = np.minimum(trust, old.trust)
         self.estimate = self._weighted(replace(old, parameters=parameters, trust=trust), shares)
@@ -124,13 +127,14 @@ class Refinement:
         kept = [one for shard, one in heard.items() if shard not in self.reasons]
         seeks, are_on_trial = self._seeks_orphans, self._are_on_trial
         self._seeks_orphans = self._are_on_trial = False
-        if are_on_trial and kept and not verdict.shell_trust(kept, self._unit)[-1]:
+        if are_on_trial and kept and not verdict.shell_trust(kept, old.guard, self._unit)[-1]:
             self.estimate = replace(old, trust=np.append(old.trust[:-1], 0))
             return True
         strays = [one.strays for one in kept if one.strays]
         if not (seeks and strays and (adopted := adopt(self.problem, old.parameters, strays))):
             return False
-        guard = replace(old.guard, bunches=np.vstack([old.guard.bunches, adopted[1]]))
+        bunches = np.vstack([old.guard.bunches, adopted[1]])
+        guard = replace(old.guard, bunches=bunches, has_orphans=True)
         trust = np.append(old.trust, 1)
         self.estimate = replace(old, parameters=adopted[0], guard=guard, trust=trust)
         self._before, self._last_move, self._are_on_trial = None, 0.0, True

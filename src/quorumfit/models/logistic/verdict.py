@@ -4,7 +4,7 @@ import numpy as np
 
 from quorumfit.contracts import Flags, Floats
 from quorumfit.models.consensus import Jury
-from quorumfit.models.linear.shells import N_RADIAL
+from quorumfit.models.linear.shells import N_INNER, N_RADIAL, Guard
 from quorumfit.models.linear.terms import stretch, weighted_sum
 from quorumfit.models.logistic.head import Head
 from quorumfit.models.logistic.problem import shares_of
@@ -14,11 +14,13 @@ from quorumfit.models.logistic.sums import Estimate, Summary
 _DEFICIT_A_ROW, _DEFICIT_OF_A_SHARD = 0.05, 10.0
 #: The same allowances for a shell, against the innermost one.
 _SLACK_A_ROW, _DEFICIT_OF_A_SHELL = 0.02, 1.0
+#: The other rows may miss a good bunch's log odds by this many of their standard errors.
+_EXCUSED_ERRORS = 3.5
 #: A shard in which a class is this many times as common, or as rare, is not judged by its pull.
 _OTHER_MIX = 2.0
 
 
-def shell_trust(summaries: list[Summary], row_weight: float) -> Floats:
+def shell_trust(summaries: list[Summary], guard: Guard, row_weight: float) -> Floats:
     """Trust the shells whose labels the fit foretells about as well as the innermost one's.
 
     A bunch may lie where the classes mix, so it need only be foretold no worse than by chance.
@@ -26,10 +28,39 @@ def shell_trust(summaries: list[Summary], row_weight: float) -> Floats:
     gains = np.sum([summary.gains.mean(axis=0) for summary in summaries], axis=0) / row_weight
     n_rows = np.sum([summary.shell_weights for summary in summaries], axis=0) / row_weight
     usual = np.full(len(gains), 0.8 * max(gains[0], 0) / max(n_rows[0], 1) - _SLACK_A_ROW)
-    usual[N_RADIAL:] = -_DEFICIT_A_ROW
+    usual[N_RADIAL:] = -_DEFICIT_A_ROW - _excused(summaries, guard, row_weight)
     trusted = gains >= usual * n_rows - _DEFICIT_OF_A_SHELL - 2 * np.sqrt(n_rows)
+    trusted[:N_RADIAL] &= _unmixed(gains[:N_RADIAL], n_rows[:N_RADIAL])
     trusted[0] = True
     return trusted.astype(np.float64)
+
+
+def _excused(summaries: list[Summary], guard: Guard, row_weight: float) -> Floats:
+    """Return the loss a row that the error of the fit itself may cause in each bunch."""
+    axes, size = guard.bunches, guard.bunches.shape[1]
+    if len(axes) == 0:
+        return np.zeros(0)
+    grams = (np.mean([own[:size, :size] for own in one.informations], axis=0) for one in summaries)
+    precisions = np.einsum("bt,bt->b", axes @ sum(grams), axes) / row_weight
+    errors = _EXCUSED_ERRORS / np.sqrt(precisions.clip(1e-4))  # in the log odds
+    if guard.has_orphans:  # They have had their own effect, so nothing excuses them.
+        errors[-1] = 0
+    return np.log(np.cosh(errors / 2))
+
+
+def _unmixed(gains: Floats, n_rows: Floats) -> Flags:
+    """Flag the shells that show no sign of wrong cells, which would pass for label noise.
+
+    A shell that does worse than chance proves that there are some. Good rows are easier to
+    foretell the farther out they lie, so a shell, and the next, must then match every nearer one.
+    """
+    errors = np.sqrt(n_rows)
+    if (gains >= -_DEFICIT_OF_A_SHELL - 2 * errors)[1:].all():
+        return np.ones(len(gains), dtype=bool)
+    best = np.maximum.accumulate((gains - 2 * errors) / np.maximum(n_rows, 1))
+    matches = gains >= (best - _SLACK_A_ROW) * n_rows - _DEFICIT_OF_A_SHELL - errors
+    matches[N_INNER:-1] &= matches[N_INNER + 1 :]
+    return matches
 
 
 def worse_than_chance(summaries: list[Summary], trust: Floats, row_weight: float) -> Flags:

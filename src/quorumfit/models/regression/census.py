@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import TypeVar
 
 import numpy as np
 from scipy.special import ndtri
@@ -39,6 +40,8 @@ SIZES = KNEE * _BINS / (N_BINS - _BINS)
 _BELOW = (np.tri(N_BINS + 1).T - np.eye(N_BINS + 1) / 2) * (SIZES > 0)
 _CLOSE_AND_INSIDE = _BELOW[:, np.searchsorted(SIZES, [0.7, STANDARD_REACH])]
 
+Size = TypeVar("Size", float, Floats)
+
 
 def outlier_cutoff(n_rows: float) -> float:
     """Return the residual size, in scales, past which a row is flagged.
@@ -53,6 +56,11 @@ def weights_of_bins(reach: float) -> tuple[Floats, Floats]:
     """Return ψ(u)/u and ψ′(u) at each bin."""
     t = np.minimum(SIZES / reach, 1) ** 2
     return (1 - t) ** 2, (1 - t) * (1 - 5 * t)
+
+
+def least_trust(tops: Size) -> Size:
+    """Return the trust that is left to shells with these largest leverages."""
+    return _WHISPER / tops
 
 
 def shell_trust(census: Floats, tops: Floats, row_weight: float) -> Floats:
@@ -76,7 +84,7 @@ def shell_trust(census: Floats, tops: Floats, row_weight: float) -> Floats:
         beyond_chance = _ramp(chance / (inside + row_weight / 2), _DISTRUSTED, _TRUSTED)
         fitting = (inside + 2 * row_weight) / (total + 2 * row_weight)
         mostly_fits = _ramp(fitting, usual * _MOSTLY_MISSING, usual * _MOSTLY_FITTING)
-        trust += [max(share * beyond_chance, _WHISPER / top) for share in (1, mostly_fits)]
+        trust += [max(share * beyond_chance, least_trust(top)) for share in (1, mostly_fits)]
     return np.array(trust)
 
 
@@ -93,13 +101,15 @@ def shell_tightness(census: Floats, guard: Guard, n_rows: float) -> Floats:
         return trust.ravel()
     counts = (census @ _CLOSE_AND_INSIDE).reshape(-1, 2, 2) * (n_rows / census.sum())
     usual = counts[:N_INNER].sum(axis=(0, 1)) + 1
+    if 3 * usual[1] < counts[..., 1].sum():  # The guard has formed around a cluster of outliers.
+        return trust.ravel()
     far = counts[judged]
     far[..., 0] *= np.sqrt(1 + errors[judged, None])
     # Wrong cells spill over into shells too thin to show them, so each answers for all as well.
     for close, inside in (far.T, far.sum(axis=0, keepdims=True).T):
         shares = (close + 1.5 * np.sqrt(inside) + 1) / (inside + 1) * (usual[1] / usual[0])
         ramp = (shares.T - _LOOSE) / (_TIGHT - _LOOSE)
-        trust[judged] = np.minimum(trust[judged], ramp).clip(_WHISPER / tops[judged, None])
+        trust[judged] = np.minimum(trust[judged], ramp).clip(least_trust(tops[judged, None]))
     return trust.ravel()
 
 

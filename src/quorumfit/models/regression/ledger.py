@@ -39,6 +39,10 @@ class Ledger:
     def fresh(self) -> Flags:
         return self._age == 0
 
+    @property
+    def row_weight(self) -> float:
+        return float(self.census.sum() / max(self.n_rows.sum(), 1))
+
     def forget(self) -> None:
         """Drop what was said about an estimate that has since jumped."""
         self._age[:], self._has_gram[:] = np.inf, False

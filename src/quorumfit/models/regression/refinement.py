@@ -7,6 +7,7 @@ import numpy as np
 
 from quorumfit.contracts import Answers, Floats
 from quorumfit.models.linear.pool import Pool
+from quorumfit.models.regression.anchor import Anchor
 from quorumfit.models.regression.census import outlier_cutoff
 from quorumfit.models.regression.ledger import Ledger
 from quorumfit.models.regression.problem import Problem, normal_slope
@@ -34,6 +35,7 @@ class Refinement:
         self._is_alone = n_shards == 1
         self._is_robust = tuner.phase is not Phase.SETTLE
         self._suspicion = Suspicion(problem)
+        self._anchor: Anchor | None = None
         self._n_steps = 0
         self._last_move = 0.0
         self._last_step = np.zeros_like(start.theta)
@@ -53,14 +55,19 @@ class Refinement:
             return self._step(answers, self.question.with_gram)
         theta = self.question.apply(answers, outlier_cutoff(self.n_rows) * self.estimate.scale)
         if (theta != self.estimate.theta).any():
-            self._ledger.forget()
-            self._anderson.reset()
             self._suspicion.succeeded()
-            self._last_move, self._n_steps = 0.0, 0
+            if self._anchor:
+                self._anchor.theta = self._anchor.theta + theta - self.estimate.theta
             # The rescued rows must pull at once, or the others would undo the shift.
-            trust = np.ones_like(self.estimate.trust)
-            self.estimate = replace(self.estimate, theta=theta, trust=trust)
+            self._jump(theta, np.ones_like(self.estimate.trust))
         return self._ask(with_gram=True)
+
+    def _jump(self, theta: Floats, trust: Floats) -> None:
+        self._ledger.forget()
+        self._anderson.reset()
+        self._last_move, self._n_steps = 0.0, 0
+        trust = np.minimum(trust, self._tuner.ceiling)
+        self.estimate = replace(self.estimate, theta=theta, trust=trust)
 
     def _ask(self, with_gram: bool) -> bool:
         self.question = Summarize(self._problem, self.estimate, with_gram)
@@ -85,6 +92,9 @@ class Refinement:
         self._n_steps += 1
         if phase is Phase.NEAR:
             self._suspicion.near_gram = gram
+            self._anchor = Anchor(tuned, gram, factor.rank, ledger.row_weight)
+        elif self._recalled():
+            return self._ask(with_gram=True)
         is_ready = had_gram and self._is_robust and self._tuner.phase is Phase.SETTLE
         if is_ready and (rescue := self._suspicion.rescue(self.estimate, gram, *ledger.misfits())):
             self.question = rescue
@@ -94,6 +104,16 @@ class Refinement:
             return False
         is_near = self._tuner.phase is Phase.NEAR
         return self._ask(with_gram=is_stale or is_near or self._is_alone or ledger.lacks_gram)
+
+    def _recalled(self) -> bool:
+        """Return to the near rows' fit if far rows have drawn the estimate away, and say so."""
+        if self._anchor is None:
+            return False
+        has_drifted = self._anchor.recalls(self.estimate, self._ledger.census.sum(axis=0))
+        self._tuner.ceiling = self._anchor.ceiling
+        if has_drifted:
+            self._jump(self._anchor.theta, self.estimate.trust)
+        return has_drifted
 
     def _take(self, step: Floats, shift: float, gram: Floats, is_steady: bool) -> Estimate:
         """Move the estimate by a step of `shift` scales. Return it as before any acceleration."""

@@ -42,6 +42,7 @@ class Tuner:
         self._problem, self._majority, self._s_scale = problem, majority, s_scale
         self._n_rounds = 0
         self.least_scale = 0.0
+        self.ceiling: Floats | float = 1.0  # of each shell's trust
         self.n_rows = majority.n_rows
         self.phase = (Phase.TIGHT if doubtful else Phase.NEAR) if majority.lost else Phase.SETTLE
 
@@ -60,6 +61,7 @@ class Tuner:
         everyone, guard = ledger.census[ledger.fresh].sum(axis=0), estimate.guard
         trust = shell_trust(everyone, guard.tops, census.sum() / self.n_rows)
         trust = np.minimum(trust, shell_tightness(everyone, guard, self.n_rows))
+        trust = np.minimum(trust, self.ceiling)
         noise = Noise.of(census, trust)
         scale = self._scale(noise, estimate.scale)
         reach = noise.reach(scale / estimate.scale, self.n_rows)
