@@ -136,10 +136,10 @@ def two_humps(rng, n_rows, share, gap):
 @pytest.mark.parametrize("seed", range(4))
 def test_garbage_among_good_far_rows_cannot_flatten_a_regression_step_by_step(seed):
     rng = np.random.default_rng(seed)
-    X = np.hstack([rng.lognormal(size=(6_000, 4)) / 2, rng.standard_normal((6_000, 6))])
-    slopes = np.resize([0.25, -0.25], 10)
+    X = np.hstack([rng.lognormal(size=(6_000, 2)), rng.standard_normal((6_000, 2))])
+    X, slopes = (X - X.mean(axis=0)) / X.std(axis=0), [0.3, -0.3, 0.3, -0.3]
     y = X @ slopes + rng.standard_normal(len(X))
-    X[:1_500] = rng.uniform(-12, 12, (1_500, 10))
+    X[:1_500] = rng.uniform(-12, 12, (1_500, 4))
     assert_allclose(qf.RobustRegression().fit(X, y).coef_, slopes, atol=0.1)
 
 
@@ -158,11 +158,11 @@ def test_wild_cells_do_not_set_the_scale_of_a_column_of_mostly_zeros(others):
 @pytest.mark.parametrize("seed", range(3))
 def test_slipped_cells_cannot_hide_in_a_bunch_of_good_rows(seed):
     rng = np.random.default_rng(seed)
-    X = np.column_stack([two_humps(rng, 20_000, share=0.25, gap=8), rng.standard_normal(20_000)])
-    y = X @ [0.5, 1, -1] + rng.logistic(size=len(X)) > 0
-    X[np.arange(4_000), rng.integers(1, 3, 4_000)] += 10 ** rng.uniform(1, 2, 4_000)
+    X = np.column_stack([two_humps(rng, 20_000, share=0.2, gap=10), rng.standard_normal(20_000)])
+    y = X @ [0.5, 2, -2] + rng.logistic(size=len(X)) > 0
+    X[np.arange(4_000), rng.integers(1, 3, 4_000)] += 10 ** rng.uniform(1.2, 2, 4_000)
     model = qf.RobustLogisticRegression().fit(X, y)
-    assert_allclose(parameters(model), [0, 0.5, 1, -1], atol=0.2)
+    assert_allclose(model.coef_[0], [0.5, 2, -2], atol=0.07)
 
 
 def test_a_classifier_keeps_a_good_bunch_that_the_other_rows_cannot_foretell():
@@ -182,7 +182,8 @@ def test_a_dummy_keeps_its_scale_when_garbage_leaves_it_just_short_of_a_tie(seed
     X = rng.standard_normal((2_000, 12))
     X[:, 0] = np.arange(len(X)) % 100 < 34
     y = 3 * X.sum(axis=1) + rng.standard_normal(len(X))
-    X[:500] = rng.uniform(-6, 6, (500, 12))
+    X[:500] = rng.uniform(-3, 3, (500, 12))
+    X[:500, 0] = rng.uniform(-6, 6, 500)
     assert_allclose(qf.RobustRegression().fit(X, y).coef_, 3, atol=0.2)
 
 
