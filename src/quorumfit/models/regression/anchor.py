@@ -2,7 +2,7 @@
 
 A shell can mix good rows with wrong cells. Given a little trust, the wrong ones flatten their
 slopes, fit better for it, and so earn more trust. Good rows alone would only move the fit within
-the error of the near rows' own (Hausman, 1978).
+the error of the near rows' own, so this is a Hausman test.
 """
 
 import numpy as np
