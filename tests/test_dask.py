@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import numpy as np
 import pandas as pd
@@ -34,6 +34,20 @@ def arrays(case=CASE):
     return da.from_array(case.X, chunks=(rows, -1)), da.from_array(case.y, chunks=rows)
 
 
+class Cluster(ExitStack):
+    client = None
+
+    def at_full_strength(self):
+        """Return the client. Dask may fail to restart a killed worker, so this can start anew."""
+        if self.client:
+            with suppress(TimeoutError):
+                self.client.wait_for_workers(N_WORKERS, timeout=20)
+                return self.client
+        self.close()
+        self.client = self.enter_context(connect(workers=N_WORKERS))
+        return self.client
+
+
 @pytest.fixture(scope="module")
 def cluster():
     # Workers forked from a server that has imported everything restart in a moment.
@@ -42,16 +56,16 @@ def cluster():
     with dask.config.set(settings):
         context = distributed.utils.get_mp_context()
         context.set_forkserver_preload(["distributed", *preload])
-        with connect(workers=N_WORKERS) as client:
-            yield client
+        with Cluster() as cluster:
+            yield cluster
 
 
 @pytest.fixture
 def client(cluster):
     """The cluster at full strength, with its kernels loaded."""
-    cluster.wait_for_workers(N_WORKERS, timeout=90)
-    qf.RobustRegression(engine=cluster).fit(*arrays())
-    return cluster
+    client = cluster.at_full_strength()
+    qf.RobustRegression(engine=client).fit(*arrays())
+    return client
 
 
 @pytest.fixture(scope="module")
