@@ -85,10 +85,9 @@ def _deviation(offsets: Floats, weights: Floats) -> Floats:
     median = weighted_median(distances, weights)
     at_center, third = distances == 0, weights.sum() / 3
     for j in np.flatnonzero((weights @ at_center > third) & (median > 0)).tolist():
-        others = np.flatnonzero(~at_center[:, j])
-        others = others[distances[others, j].argsort()]
-        reached = weights[others].cumsum()
-        median[j] = max(median[j], distances[others[reached.searchsorted(reached[-1] / 4)], j])
+        others = weights * ~at_center[:, j]
+        quartile = np.quantile(distances[:, j], 0.25, weights=others, method="inverted_cdf")
+        median[j] = max(median[j], quartile)
     return median
 
 

@@ -10,7 +10,7 @@ from scipy.special import chdtri
 
 from quorumfit.contracts import Floats
 from quorumfit.models.linear.shells import N_INNER, N_RADIAL
-from quorumfit.models.regression.census import least_trust
+from quorumfit.models.regression.census import WHISPER
 from quorumfit.models.regression.sums import Estimate
 
 _FALSE_ALARMS = 0.01
@@ -27,7 +27,7 @@ class Anchor:
         self.theta, self._gram = near.theta, gram
         by_chance = chdtri(max(rank, 1), _FALSE_ALARMS) * row_weight
         self._allowed = max(by_chance, _HARMLESS**2 * gram[0, 0])
-        self._least = least_trust(near.guard.tops).repeat(2)
+        self._least = WHISPER / near.guard.tops.repeat(2)
         shells = np.arange(near.guard.n_shells).repeat(2)
         self._is_far = (shells >= N_INNER) & (shells < N_RADIAL)
         self._is_doubted = self._is_far & (near.trust < _DOUBT)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TypeVar
 
 import numpy as np
 from scipy.special import ndtri
@@ -26,7 +25,7 @@ _TRUSTED, _DISTRUSTED = 0.25, 0.6
 # The share of a shell's rows that fit, over that share among all rows.
 _MOSTLY_MISSING, _MOSTLY_FITTING = 0.4, 0.7
 #: A distrusted row keeps a hundredth of a central row's say, for a level that has no other rows.
-_WHISPER = 0.0025
+WHISPER = 0.0025
 # The share of a shell's fitting rows that fit closely, over that share within the guard. The first
 # of each pair is for rows that foretell an unusual response: often noisier, and yet worth having.
 _LOOSE, _TIGHT = np.array([[0.25, 0.65], [0.4, 0.75]])
@@ -39,8 +38,6 @@ SIZES = KNEE * _BINS / (N_BINS - _BINS)
 # The share of each bin (row) that lies below the size of each (column).
 _BELOW = (np.tri(N_BINS + 1).T - np.eye(N_BINS + 1) / 2) * (SIZES > 0)
 _CLOSE_AND_INSIDE = _BELOW[:, np.searchsorted(SIZES, [0.7, STANDARD_REACH])]
-
-Size = TypeVar("Size", float, Floats)
 
 
 def outlier_cutoff(n_rows: float) -> float:
@@ -56,11 +53,6 @@ def weights_of_bins(reach: float) -> tuple[Floats, Floats]:
     """Return ψ(u)/u and ψ′(u) at each bin."""
     t = np.minimum(SIZES / reach, 1) ** 2
     return (1 - t) ** 2, (1 - t) * (1 - 5 * t)
-
-
-def least_trust(tops: Size) -> Size:
-    """Return the trust that is left to shells with these largest leverages."""
-    return _WHISPER / tops
 
 
 def shell_trust(census: Floats, tops: Floats, row_weight: float) -> Floats:
@@ -84,7 +76,7 @@ def shell_trust(census: Floats, tops: Floats, row_weight: float) -> Floats:
         beyond_chance = _ramp(chance / (inside + row_weight / 2), _DISTRUSTED, _TRUSTED)
         fitting = (inside + 2 * row_weight) / (total + 2 * row_weight)
         mostly_fits = _ramp(fitting, usual * _MOSTLY_MISSING, usual * _MOSTLY_FITTING)
-        trust += [max(share * beyond_chance, least_trust(top)) for share in (1, mostly_fits)]
+        trust += [max(share * beyond_chance, WHISPER / top) for share in (1, mostly_fits)]
     return np.array(trust)
 
 
@@ -109,7 +101,7 @@ def shell_tightness(census: Floats, guard: Guard, n_rows: float) -> Floats:
     for close, inside in (far.T, far.sum(axis=0, keepdims=True).T):
         shares = (close + 1.5 * np.sqrt(inside) + 1) / (inside + 1) * (usual[1] / usual[0])
         ramp = (shares.T - _LOOSE) / (_TIGHT - _LOOSE)
-        trust[judged] = np.minimum(trust[judged], ramp).clip(least_trust(tops[judged, None]))
+        trust[judged] = np.minimum(trust[judged], ramp).clip(WHISPER / tops[judged, None])
     return trust.ravel()
 
 

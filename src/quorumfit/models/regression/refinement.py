@@ -49,6 +49,10 @@ class Refinement:
     def n_rows(self) -> float:
         return self._tuner.n_rows
 
+    @property
+    def _ceiling(self) -> Floats | float:
+        return self._anchor.ceiling if self._anchor else 1.0
+
     def advance(self, answers: Answers[Any]) -> bool:
         """Read the answers to `question`. Return whether there is a next one."""
         if not isinstance(self.question, Rescue):
@@ -66,8 +70,7 @@ class Refinement:
         self._ledger.forget()
         self._anderson.reset()
         self._last_move, self._n_steps = 0.0, 0
-        trust = np.minimum(trust, self._tuner.ceiling)
-        self.estimate = replace(self.estimate, theta=theta, trust=trust)
+        self.estimate = replace(self.estimate, theta=theta, trust=np.minimum(trust, self._ceiling))
 
     def _ask(self, with_gram: bool) -> bool:
         self.question = Summarize(self._problem, self.estimate, with_gram)
@@ -93,7 +96,8 @@ class Refinement:
         if phase is Phase.NEAR:
             self._suspicion.near_gram = gram
             self._anchor = Anchor(tuned, gram, factor.rank, ledger.row_weight)
-        elif self._recalled():
+        elif self._anchor and self._anchor.recalls(self.estimate, ledger.census.sum(axis=0)):
+            self._jump(self._anchor.theta, self.estimate.trust)
             return self._ask(with_gram=True)
         is_ready = had_gram and self._is_robust and self._tuner.phase is Phase.SETTLE
         if is_ready and (rescue := self._suspicion.rescue(self.estimate, gram, *ledger.misfits())):
@@ -104,16 +108,6 @@ class Refinement:
             return False
         is_near = self._tuner.phase is Phase.NEAR
         return self._ask(with_gram=is_stale or is_near or self._is_alone or ledger.lacks_gram)
-
-    def _recalled(self) -> bool:
-        """Return to the near rows' fit if far rows have drawn the estimate away, and say so."""
-        if self._anchor is None:
-            return False
-        has_drifted = self._anchor.recalls(self.estimate, self._ledger.census.sum(axis=0))
-        self._tuner.ceiling = self._anchor.ceiling
-        if has_drifted:
-            self._jump(self._anchor.theta, self.estimate.trust)
-        return has_drifted
 
     def _take(self, step: Floats, shift: float, gram: Floats, is_steady: bool) -> Estimate:
         """Move the estimate by a step of `shift` scales. Return it as before any acceleration."""
@@ -132,7 +126,9 @@ class Refinement:
             # A ridge pulls even an exact fit off its rows, which are no outliers for that.
             self._tuner.least_scale = shift * old.scale
         moved = replace(old, theta=old.theta + step)
-        self.estimate = tuned = self._tuner.next(moved, self._ledger, self.kept, shift)
+        self.estimate = tuned = self._tuner.next(
+            moved, self._ledger, self.kept, shift, self._ceiling
+        )
         if was_settling and is_steady and shift < _LONG_STEP:
             self.estimate = self._accelerated(old, tuned, gram)
         else:

@@ -42,7 +42,6 @@ class Tuner:
         self._problem, self._majority, self._s_scale = problem, majority, s_scale
         self._n_rounds = 0
         self.least_scale = 0.0
-        self.ceiling: Floats | float = 1.0  # of each shell's trust
         self.n_rows = majority.n_rows
         self.phase = (Phase.TIGHT if doubtful else Phase.NEAR) if majority.lost else Phase.SETTLE
 
@@ -50,8 +49,10 @@ class Tuner:
         """Return the rule for the first round."""
         return self._rule(start, start.scale, STANDARD_REACH, start.trust)
 
-    def next(self, estimate: Estimate, ledger: Ledger, kept: Flags, shift: float) -> Estimate:
-        """Return the rule after a round whose step was `shift` scales long."""
+    def next(
+        self, estimate: Estimate, ledger: Ledger, kept: Flags, shift: float, ceiling: Floats | float
+    ) -> Estimate:
+        """Return the rule after a step of `shift` scales, with no more trust than `ceiling`."""
         counted = kept & ledger.fresh
         census, n_counted = ledger.census[counted].sum(axis=0), ledger.n_rows[counted].sum()
         if not self._majority.lost or n_counted == 0:
@@ -61,7 +62,7 @@ class Tuner:
         everyone, guard = ledger.census[ledger.fresh].sum(axis=0), estimate.guard
         trust = shell_trust(everyone, guard.tops, census.sum() / self.n_rows)
         trust = np.minimum(trust, shell_tightness(everyone, guard, self.n_rows))
-        trust = np.minimum(trust, self.ceiling)
+        trust = np.minimum(trust, ceiling)
         noise = Noise.of(census, trust)
         scale = self._scale(noise, estimate.scale)
         reach = noise.reach(scale / estimate.scale, self.n_rows)
