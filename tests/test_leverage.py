@@ -196,3 +196,12 @@ def test_wrong_cells_in_a_long_tail_do_not_pass_for_label_noise():
         X[:2_000] = rng.uniform(-12, 12, (2_000, 3))
         errors.append(qf.RobustLogisticRegression().fit(X, y).coef_[0, 0] - 1.5)
     assert rms(np.array(errors)) < 0.15
+
+
+def test_the_ones_of_an_even_dummy_are_no_bunch_though_garbage_breaks_the_tie():
+    for seed in range(60):
+        rng = np.random.default_rng(seed)
+        X = np.column_stack([rng.standard_normal((600, 2)), np.arange(600) % 100 < 47])
+        y = X @ [1.5, 1, -4] + rng.standard_normal(len(X))
+        X[:100] = rng.uniform(-3, 3, (100, 3))
+        assert_allclose(qf.RobustRegression().fit(X, y).coef_, [1.5, 1, -4], atol=0.5)

@@ -28,6 +28,8 @@ def find_bunches(
     sample: Chunk, terms: Terms, tied: Flags, n_rows: float
 ) -> tuple[Chunk, list[Floats]]:
     """Return a sample without its bunches, and their axes. `n_rows` is that of the whole fit."""
+    # A few wild cells leave an even dummy short of a tie, and its ones are still no bunch.
+    tied = tied | (3 * (sample.z == terms.middle).sum(axis=0)[1:] > len(sample.z))
     if len(sample.z) < len(terms) + _spare_rows(int(np.count_nonzero(~tied))) or tied.all():
         return sample, []
     axes, rest = [], sample
