@@ -132,6 +132,16 @@ class Tally:
 
 
 @dataclass(frozen=True)
+class Check:
+    """The figures by which the driver judges a finished fit."""
+
+    is_finite: bool
+    outlier_share: float
+    max_outliers: float
+    r_squared: float  # on the rows that count; negative if a constant would fit them better
+
+
+@dataclass(frozen=True)
 class Outcome(Generic[Fit]):
     """A finished fit, and what it says about each shard (by position)."""
 
@@ -139,6 +149,7 @@ class Outcome(Generic[Fit]):
     tallies: Mapping[int, Tally]
     rejected: Mapping[int, str] = field(default_factory=dict)  # set aside, with the reason
     notes: Sequence[str] = ()  # what the user must be told, in plain words
+    check: Check | None = None
 
 
 class Model(Protocol[Fit]):
@@ -167,6 +178,12 @@ class Model(Protocol[Fit]):
 
     def conclude(self, audits: Answers[Any]) -> Outcome[Fit]:
         """Return the fit in the user's units."""
+
+    def resume(self) -> Question[Any] | None:
+        """Ask for more sums, if the audit showed that the estimate had not settled after all."""
+
+    def start_anew(self) -> Question[Any] | None:
+        """Adopt another candidate, if there is one, since the fit failed its check."""
 
 
 #: Told the stage, the round's number, and how many of its shards have replied out of how many.

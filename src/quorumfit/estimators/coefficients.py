@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from quorumfit.data.schema import Schema
 from quorumfit.estimators.summary import coefficient_table
-from quorumfit.models.linear.fit import LinearFit
+from quorumfit.models.glm.predictor import Predictor
 
 INTERCEPT = "(intercept)"
 
@@ -17,7 +17,7 @@ def term_names(schema: Schema) -> list[str]:
     return [INTERCEPT, *(str(column.name) for column in schema.numbers), *levels]
 
 
-def shown_terms(schema: Schema, fit: LinearFit) -> NDArray[np.intp]:
+def shown_terms(schema: Schema, fit: Predictor) -> NDArray[np.intp]:
     """Return the terms that `coef_` holds, in the order of the user's columns."""
     shown: list[int] = []
     next_number, next_level = 1, 1 + len(fit.scale)
@@ -38,7 +38,7 @@ def level_starts(schema: Schema) -> NDArray[np.intp]:
     return np.cumsum([1 + len(schema.numbers), *counts], dtype=np.intp)[:-1]
 
 
-def term_table(schema: Schema, fit: LinearFit, level: float, clustered: bool) -> pd.DataFrame:
+def term_table(schema: Schema, fit: Predictor, level: float, clustered: bool) -> pd.DataFrame:
     """Return the intercept and the coefficients with their uncertainty."""
     if clustered and fit.n_clusters < 2:
         raise ValueError(

@@ -1,41 +1,34 @@
 """`RobustLogisticRegression`."""
 
 from collections.abc import Mapping
-from functools import partial
-from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from sklearn.base import ClassifierMixin
 
-from quorumfit.contracts import Floats, Layout
-from quorumfit.data.encoding import layout_of
+from quorumfit.contracts import TooFewRows
+from quorumfit.data.encoding import check_weights
 from quorumfit.data.schema import Column, Schema
-from quorumfit.estimators.base import QuorumEstimator
-from quorumfit.estimators.coefficients import (
-    level_starts,
-    shown_terms,
-    term_names,
-    term_table,
-)
+from quorumfit.estimators.coefficients import term_names, term_table
+from quorumfit.estimators.linear import LinearEstimator
 from quorumfit.estimators.summary import Summary, row_facts
-from quorumfit.models.linear.terms import Terms
-from quorumfit.models.logistic.applying import Classifier
-from quorumfit.models.logistic.model import LogisticModel, Settings
-from quorumfit.models.logistic.result import LogisticFit
+from quorumfit.models.glm.fit import GlmFit
+from quorumfit.models.glm.labels import Classifier
+from quorumfit.models.glm.multinomial import label_family
+from quorumfit.models.glm.problem import Settings
 
 #: Each shard sends a matrix with a row and a column for each coefficient of a target.
 MAX_CLASSES, MAX_COEFFICIENTS = 100, 5_000
 
 
-class RobustLogisticRegression(ClassifierMixin, QuorumEstimator):
+class RobustLogisticRegression(ClassifierMixin, LinearEstimator):
     """Logistic regression for labels of which some are wrong, from sources of which some are bad.
 
-    The model is a softmax whose label is, with a fitted chance, replaced by a random one. Shards
-    and far-out rows whose labels it foretells worse than chance are set aside. y may have two
-    classes, more, or several columns of two values each (tags).
+    Poisoned shards, and far-out rows whose labels do not follow them out, are set aside. Where
+    the labels show it, the model allows for a share of them that were given at random. y may have
+    two classes, more, or several columns of two values each (tags).
 
     Parameters
     ----------
@@ -45,6 +38,9 @@ class RobustLogisticRegression(ClassifierMixin, QuorumEstimator):
     fit_intercept : bool, default=True
     class_weight : dict or "balanced", optional
         The weight of each class. "balanced" gives all classes the same total.
+    label_noise : "auto" or bool, default="auto"
+        Whether to fit the chance that a label was given at random. "auto" does so only if a bend
+        in the log odds would not explain the labels as well.
     max_outliers : float, default=0.5
         The largest share of a class's labels that may be wrong. Zero is the plain fit.
     n_shards, fusion, refine, engine, timeout, random_state
@@ -67,7 +63,7 @@ class RobustLogisticRegression(ClassifierMixin, QuorumEstimator):
     """
 
     _targets = "labels"
-    _fit: LogisticFit
+    _most_rows_held = 20_000
 
     def __init__(
         self,
@@ -75,6 +71,7 @@ class RobustLogisticRegression(ClassifierMixin, QuorumEstimator):
         *,
         fit_intercept: bool = True,
         class_weight: Any = None,
+        label_noise: bool | str = "auto",
         max_outliers: float = 0.5,
         n_shards: int | str = "auto",
         fusion: str = "median",
@@ -86,6 +83,7 @@ class RobustLogisticRegression(ClassifierMixin, QuorumEstimator):
         self.alpha = alpha
         self.fit_intercept = fit_intercept
         self.class_weight = class_weight
+        self.label_noise = label_noise
         self.max_outliers = max_outliers
         self.n_shards = n_shards
         self.fusion = fusion
@@ -93,6 +91,58 @@ class RobustLogisticRegression(ClassifierMixin, QuorumEstimator):
         self.engine = engine
         self.timeout = timeout
         self.random_state = random_state
+
+    def partial_fit(
+        self, X: Any, y: Any = None, classes: Any = None, sample_weight: Any = None
+    ) -> Self:
+        """Learn from one more batch, as `RobustRegression.partial_fit` does.
+
+        Give all the `classes` with the first batch, unless it holds each of them. A batch is held
+        until later ones have given each class ten rows a feature, up to 20,000 rows in all.
+        """
+        if classes is not None and not hasattr(self, "schema_"):
+            self._declared = list(np.unique(classes))
+        return super().partial_fit(X, y, sample_weight)
+
+    def _expected_classes(self, n_targets: int) -> list[Any]:
+        if hasattr(self, "schema_"):
+            return [target.levels for target in self.schema_.targets]
+        return [getattr(self, "_declared", ()) if n_targets == 1 else ()] * n_targets
+
+    def _fit_batch(self, rows: tuple[Any, Any, Any]) -> Self:
+        """Give each class that the batch lacks a row without weight, so all fits have one shape."""
+        table, y, weights = rows
+        if y is None:
+            return super()._fit_batch(rows)
+        labels = pd.DataFrame(y.to_pandas() if hasattr(y, "to_pandas") else y)
+        absent = []
+        for (_, column), known in zip(labels.items(), self._expected_classes(labels.shape[1]), strict=False):
+            seen = column.dropna().unique().tolist()
+            if unknown := [label for label in seen if len(known) and label not in known]:
+                raise ValueError(
+                    f"This batch has the classes {unknown[:5]}, which the model lacks. Pass them "
+                    "all as classes= with the first batch."
+                )
+            if max(len(seen), len(known)) < 2:
+                raise TooFewRows("The batch has only one class.")
+            absent.append([label for label in known if label not in seen])
+        if not (n_added := max(map(len, absent))):
+            return super()._fit_batch(rows)
+        copies = np.append(np.arange(len(table)), np.zeros(n_added, np.intp))
+        labels = labels.iloc[copies].astype(object)
+        for at, lacking in enumerate(absent):
+            labels.iloc[len(table) : len(table) + len(lacking), at] = lacking
+        weights = np.append(check_weights(1 if weights is None else weights, len(table)), [0] * n_added)
+        batch = super()._fit_batch((table.take(copies, axis=0), labels.infer_objects().squeeze(axis=1), weights))
+        batch.n_rows_ -= n_added
+        return batch
+
+    def _is_small(self, rows: tuple[Any, Any, Any]) -> bool:
+        """A fit to few rows of a class is biased, and pooling many such fits does not mend that."""
+        labels = np.asarray(rows[1]).reshape(len(rows[0]), -1).T
+        pairs = zip(labels, self.schema_.targets, strict=True)
+        fewest = min(np.count_nonzero(own == level) for own, target in pairs for level in target.levels)
+        return fewest < 10 * (rows[0].shape[1] + 1) and len(rows[0]) < self._most_rows_held
 
     def decision_function(self, X: Any) -> Any:
         """Return the log odds of the second of two classes, or else a column a class or tag."""
@@ -111,19 +161,6 @@ class RobustLogisticRegression(ClassifierMixin, QuorumEstimator):
         """Return each row's likeliest class or tags; a missing value for an incomplete row."""
         return self._map_rows(self._classifier().labels, X)
 
-    def outlier_scores(self, X: Any, y: Any) -> Any:
-        """Return the chance that each row's label, or its most doubtful tag, is wrong."""
-        return self._doubts(X, y, suspect=False)
-
-    def _doubts(self, X: Any, y: Any, suspect: bool) -> Any:
-        self._require_fit()
-        terms = Terms.of(layout_of(self.schema_), self._fit.frame, 0.0)
-        return self._map_rows(partial(self._fit.doubts, terms, suspect=suspect), X, y)
-
-    def flag_outliers(self, X: Any, y: Any) -> Any:
-        """Flag the rows whose score is above `cutoff_`."""
-        return self.outlier_scores(X, y) > self.cutoff_
-
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the share of the complete rows whose labels are all predicted."""
         scores = np.asarray(self._map_rows(self._classifier().hits, X, y))
@@ -139,7 +176,7 @@ class RobustLogisticRegression(ClassifierMixin, QuorumEstimator):
         self._require_fit()
         targets = self.schema_.targets
         names = [t.name for t in targets] if self._has_tags else self.classes_
-        tables = [term_table(self.schema_, fit, level, clustered) for fit in self._fit.logits]
+        tables = [term_table(self.schema_, fit, level, clustered) for fit in self._fit.predictors]
         if len(tables) > 1:
             pairs = zip(names, tables, strict=True)
             tables = [table.add_prefix(f"{name}: ", axis=0) for name, table in pairs]
@@ -157,49 +194,44 @@ class RobustLogisticRegression(ClassifierMixin, QuorumEstimator):
     def _classifier(self) -> Classifier:
         self._require_fit()
         classes = np.array([_classes(target) for target in self.schema_.targets])
-        return Classifier(self._fit.logits, level_starts(self.schema_), classes)
+        return Classifier(self._fit, classes)
 
-    def _model(self, schema: Schema, layout: Layout, n_shards: int, seed: int) -> LogisticModel:
+    def _settings(self, schema: Schema) -> Settings:
         is_auto = isinstance(self.alpha, str) and self.alpha == "auto"
-        is_penalty = isinstance(self.alpha, Real) and 0 <= float(self.alpha) < np.inf
-        self._require("alpha", is_auto or is_penalty, '"auto" or a number that is not negative')
+        wanted = '"auto" or a number that is not negative'
+        self._require("alpha", is_auto or self._has_penalty(), wanted)
+        noise = self.label_noise
+        self._require("label_noise", noise in ("auto", True, False), '"auto", True or False')
         for target in schema.targets:
             _check_classes(target, len(schema.targets), len(term_names(schema)))
-        settings = Settings(
-            fit_intercept=bool(self.fit_intercept),
+        return Settings(
+            family=label_family(len(schema.targets[0].levels)),
+            n_targets=len(schema.targets),
             alpha=None if is_auto else float(self.alpha),
+            label_noise=bool(self.max_outliers) and ("auto" if noise == "auto" else bool(noise)),
             class_weights=self._class_weights(schema),
-            max_outliers=float(self.max_outliers),
-            fusion=self.fusion,
-            refine=self.refine,
+            **self._common_settings(),
         )
-        n_classes = [len(target.levels) for target in schema.targets]
-        return LogisticModel(settings, layout, n_classes, n_shards, seed)
 
-    def _class_weights(self, schema: Schema) -> tuple[Floats, ...] | None:
+    def _class_weights(self, schema: Schema) -> Any:
         given = self.class_weight or {}
         if given == "balanced":
-            return None
+            return given
         classes = {level for target in schema.targets for level in target.levels}
         is_valid = isinstance(given, Mapping) and all(0 <= w < np.inf for w in given.values())
         # As in scikit-learn, a fold may lack a class so long as the others all have a weight.
         is_valid = is_valid and (set(given) <= classes or classes <= set(given))
         wanted = f'None, "balanced", or weights for some of the classes {sorted(classes, key=str)}'
         self._require("class_weight", is_valid, wanted)
-        return tuple(np.array([given.get(c, 1.0) for c in t.levels], float) for t in schema.targets)
+        return np.array([[given.get(c, 1.0) for c in t.levels] for t in schema.targets], float)
 
-    def _adopt(self, fit: LogisticFit) -> None:
-        self._fit, targets = fit, self.schema_.targets
-        shown, names = shown_terms(self.schema_, fit.logits[0]), term_names(self.schema_)
-        coefficients = np.array([logit.coefficients() for logit in fit.logits])
-        errors = np.array([logit.standard_errors() for logit in fit.logits])
-        self.intercept_, self.coef_ = coefficients[:, 0], coefficients[:, shown]
-        self.intercept_stderr_, self.stderr_ = errors[:, 0], errors[:, shown]
-        self.coef_names_ = np.array([names[term] for term in shown], dtype=object)
+    def _adopt(self, fit: GlmFit) -> None:
+        super()._adopt(fit)
+        targets = self.schema_.targets
         self.classes_ = np.arange(len(targets)) if self._has_tags else _classes(targets[0])
-        noise = np.array([own[-len(targets[0].levels) :] for own in fit.estimate.parameters])
+        none = np.zeros(len(targets[0].levels))
+        noise = np.array([one.extras if len(one.extras) else none for one in fit.estimates])
         self.label_noise_ = noise if self._has_tags else noise[0]
-        self.cutoff_ = 0.5
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -1,38 +1,27 @@
 """`RobustRegression`."""
 
 from functools import partial
-from numbers import Real
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 
-from quorumfit.contracts import Layout
-from quorumfit.data.encoding import layout_of
 from quorumfit.data.schema import Schema
-from quorumfit.estimators.coefficients import (
-    level_starts,
-    shown_terms,
-    term_names,
-    term_table,
-)
-from quorumfit.estimators.streaming import StreamingEstimator
-from quorumfit.estimators.summary import Summary, format_number, row_facts, t_quantile
-from quorumfit.models.regression import applying
-from quorumfit.models.regression.findings import degeneracies
-from quorumfit.models.regression.model import RegressionModel, Settings
-from quorumfit.models.regression.pooling import RegressionPooling, widen
-from quorumfit.models.regression.result import RegressionFit
+from quorumfit.estimators.coefficients import term_table
+from quorumfit.estimators.linear import LinearEstimator
+from quorumfit.estimators.summary import Summary, check_level, format_number, row_facts
+from quorumfit.models.glm.fit import GlmFit
+from quorumfit.models.glm.gaussian import Gaussian
+from quorumfit.models.glm.problem import Settings
 
 
-class RobustRegression(RegressorMixin, StreamingEstimator):
-    """Linear regression that ignores up to half of the rows, wherever they lie.
+class RobustRegression(RegressorMixin, LinearEstimator):
+    """Least squares on the rows that are not errors, though up to half of them are.
 
-    Each shard proposes a high-breakdown fit, all rows vote on the candidates, and the winner is
-    refined with Tukey's biweight on pooled sums. With `refine=False` it is Algorithm 1 of Feng,
-    Xu and Mannor, *Distributed Robust Learning* (2014).
+    Each shard proposes a high-breakdown fit, and all rows vote on the candidates. From the winner
+    the fit takes in rows until it meets evidence against them, so a long honest tail counts. With
+    `refine=False` it is Algorithm 1 of Feng, Xu and Mannor, *Distributed Robust Learning* (2014).
 
     Parameters
     ----------
@@ -42,6 +31,9 @@ class RobustRegression(RegressorMixin, StreamingEstimator):
         The ridge penalty, as in scikit-learn's `Ridge`.
     max_outliers : float, default=0.5
         The largest share of rows that may be outliers, the paper's η. Zero is least squares.
+    trim : {"auto", "always"}, default="auto"
+        "auto" trims a tail only on evidence that it is error. "always" takes the noise to be
+        normal, and gives the classical MM estimate, as R's `lmrob` does.
     n_shards : int or "auto", default="auto"
         How many shards to deal the rows into when `fit` is given no `shards`.
     fusion : {"median", "mean"}, default="median"
@@ -64,7 +56,8 @@ class RobustRegression(RegressorMixin, StreamingEstimator):
     scale_ : float
         The standard deviation of the inliers' residuals. Zero for an exact fit.
     cutoff_ : float
-        A row is an outlier when its residual is more than this many scales.
+        A row is an outlier when its residual is more than this many scales of the noise at its
+        fitted value.
     r_squared_ : float
         The share of the inliers' variance that the fit explains.
     outlier_mask_ : ndarray of shape (n_rows,)
@@ -77,7 +70,6 @@ class RobustRegression(RegressorMixin, StreamingEstimator):
     """
 
     _targets = "number"
-    _fit: RegressionFit
 
     def __init__(
         self,
@@ -85,6 +77,7 @@ class RobustRegression(RegressorMixin, StreamingEstimator):
         alpha: float = 0.0,
         *,
         max_outliers: float = 0.5,
+        trim: str = "auto",
         n_shards: int | str = "auto",
         fusion: str = "median",
         refine: bool = True,
@@ -95,6 +88,7 @@ class RobustRegression(RegressorMixin, StreamingEstimator):
         self.fit_intercept = fit_intercept
         self.alpha = alpha
         self.max_outliers = max_outliers
+        self.trim = trim
         self.n_shards = n_shards
         self.fusion = fusion
         self.refine = refine
@@ -105,37 +99,24 @@ class RobustRegression(RegressorMixin, StreamingEstimator):
     def predict(self, X: Any) -> Any:
         """Return one prediction a row; NaN for a row with a missing or infinite value."""
         self._require_fit()
-        return self._map_rows(partial(self._fit.linear.predict, self._starts), X)
+        return self._map_rows(self._fit.means, X)
 
     def predict_interval(self, X: Any, level: float = 0.95) -> Any:
         """Return limits, of shape (n_rows, 2), that hold a new clean response with this chance.
 
-        They assume that the noise is normal, with one variance for all rows.
+        They follow the size and skew that the residuals have at that fitted value.
         """
         self._require_fit()
-        width = t_quantile(level, self._fit.linear.dof)
-        return self._map_rows(partial(applying.intervals, self._fit, self._starts, width), X)
-
-    def outlier_scores(self, X: Any, y: Any) -> Any:
-        """Return the size of each row's residual, in scales; NaN for an incomplete row."""
-        self._require_fit()
-        return self._map_rows(partial(applying.scores, self._fit, self._starts), X, y)
-
-    def flag_outliers(self, X: Any, y: Any) -> Any:
-        """Flag the rows whose score is above `cutoff_`."""
-        return self.outlier_scores(X, y) > self.cutoff_
+        check_level(level)
+        return self._map_rows(partial(self._fit.intervals, level), X)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the ordinary R² of the complete rows, outliers included, as scikit-learn does."""
         self._require_fit()
-        pairs = np.asarray(self._map_rows(partial(applying.pairs, self._fit, self._starts), X, y))
+        pairs = np.asarray(self._map_rows(self._fit.pairs, X, y))
         complete = np.isfinite(pairs).all(axis=1)
         weights = None if sample_weight is None else np.asarray(sample_weight)[complete]
         return float(r2_score(*pairs[complete].T, sample_weight=weights))
-
-    def conf_int(self, level: float = 0.95, clustered: bool = False) -> pd.DataFrame:
-        """Return the `lower` and `upper` confidence limits of the intercept and coefficients."""
-        return self.summary(level, clustered).table[["lower", "upper"]]
 
     def summary(self, level: float = 0.95, clustered: bool = False) -> Summary:
         """Return the coefficients with standard errors, p-values and confidence limits.
@@ -149,42 +130,18 @@ class RobustRegression(RegressorMixin, StreamingEstimator):
             "Robust R²": f"{self.r_squared_:.4f}",
             "Intervals": f"{100 * level:g}%" + (", clustered by shard" if clustered else ""),
         }
-        table = term_table(self.schema_, self._fit.linear, level, clustered)
+        table = term_table(self.schema_, self._fit.predictors[0], level, clustered)
         title = f"Robust regression of {self.schema_.targets[0].name}"
         return Summary(title, facts, table, self.notes_)
 
-    def _model(self, schema: Schema, layout: Layout, n_shards: int, seed: int) -> RegressionModel:
-        is_penalty = isinstance(self.alpha, Real) and 0 <= float(self.alpha) < np.inf
-        self._require("alpha", is_penalty, "a number that is not negative")
-        settings = Settings(
-            fit_intercept=bool(self.fit_intercept),
-            alpha=float(self.alpha),
-            max_outliers=float(self.max_outliers),
-            fusion=self.fusion,
-            refine=self.refine,
-        )
-        return RegressionModel(settings, layout, term_names(schema), n_shards, seed)
+    def _settings(self, schema: Schema) -> Settings:
+        self._require("alpha", self._has_penalty(), "a number that is not negative")
+        self._require("trim", self.trim in ("auto", "always"), '"auto" or "always"')
+        own = {"alpha": float(self.alpha), "always_trim": self.trim == "always"}
+        return Settings(Gaussian(), 1, **own, **self._common_settings())  # type: ignore[arg-type]
 
-    def _adopt(self, fit: RegressionFit) -> None:
-        self._fit, self._starts = fit, level_starts(self.schema_)
-        shown, names = shown_terms(self.schema_, fit.linear), term_names(self.schema_)
-        coefficients, errors = fit.linear.coefficients(), fit.linear.standard_errors()
-        self.intercept_, self.coef_ = float(coefficients[0]), coefficients[shown]
-        self.intercept_stderr_, self.stderr_ = float(errors[0]), errors[shown]
-        self.coef_names_ = np.array([names[term] for term in shown], dtype=object)
-        self.estimable_ = fit.linear.estimable[shown]
-        self.scale_, self.cutoff_, self.r_squared_ = fit.scale, fit.cutoff, fit.r_squared
-
-    def _pooling(self, schema: Schema) -> RegressionPooling:
-        return RegressionPooling(layout_of(schema), bool(self.fit_intercept), float(self.alpha))
-
-    def _degeneracies(self) -> list[str]:
-        return degeneracies(self._fit, term_names(self.schema_), self.n_rows_, self.n_outliers_)
-
-    def _widen(self, fit: RegressionFit, old: Schema, new: Schema) -> RegressionFit:
-        if old == new:
-            return fit
-        positions = list(range(1 + len(new.numbers)))
-        for start, was, now in zip(level_starts(new), old.categories, new.categories, strict=True):
-            positions += list(start + pd.Index(now.levels).get_indexer(was.levels))
-        return widen(fit, np.array(positions), len(term_names(new)))
+    def _adopt(self, fit: GlmFit) -> None:
+        super()._adopt(fit)
+        self.intercept_, self.coef_ = float(self.intercept_[0]), self.coef_[0]
+        self.intercept_stderr_, self.stderr_ = float(self.intercept_stderr_[0]), self.stderr_[0]
+        self.scale_, self.r_squared_ = fit.scale, fit.r_squared

@@ -3,7 +3,7 @@
 import warnings
 from collections import deque
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -16,11 +16,11 @@ from quorumfit.data.schema import Column, Schema
 from quorumfit.engines.blas import single_threaded_blas
 from quorumfit.estimators.base import QuorumEstimator
 from quorumfit.estimators.roll import Entry, roll_notes
-from quorumfit.models.stream import Group, Pooling, Stream
+from quorumfit.models.robust.stream import Group, Pooling, Stream
 
 #: `shards_` lists this many of the latest batches.
 _MAX_LISTED = 1_000
-_ROWS_A_FEATURE, _MOST_ROWS_HELD = 10, 2_000
+_ROWS_A_FEATURE = 10
 
 _Batch = tuple[Any, Any, Any]
 
@@ -60,14 +60,30 @@ class StreamingEstimator(QuorumEstimator):
     """Adds `partial_fit`. A subclass keeps its fit in `_fit`, and supplies `_pooling`."""
 
     _fit: Any
+    _most_rows_held: ClassVar[int] = 2_000
 
     def _pooling(self, schema: Schema) -> Pooling[Any]:
         """Return the rules for pooling and judging fits that have this schema."""
         raise NotImplementedError
 
-    def _widen(self, fit: Any, old: Schema, new: Schema) -> Any:
-        """Restate a fit for a schema with more levels. Only models of categories need to."""
-        return fit
+    def _reduced(self) -> Any:
+        """Return what the pooling needs of the adopted fit."""
+        return self._fit
+
+    def _expanded(self, pooled: Any, pooling: Any) -> Any:
+        """Undo `_reduced`."""
+        return pooled
+
+    def _widen(self, pooled: Any, old: Schema, new: Schema) -> Any:
+        """Restate a reduced fit for a schema with more levels. Only models of categories need to."""
+        return pooled
+
+    def _fit_batch(self, rows: _Batch) -> Self:
+        return clone(self).fit(*rows)
+
+    def _is_small(self, rows: _Batch) -> bool:
+        """Say whether a batch should be held until later ones have added to it."""
+        return len(rows[0]) < min(_ROWS_A_FEATURE * (rows[0].shape[1] + 1), self._most_rows_held)
 
     def _degeneracies(self) -> list[str]:
         """Return the notes that `fit` would give on the adopted fit and the counts of rows."""
@@ -82,24 +98,23 @@ class StreamingEstimator(QuorumEstimator):
         `shards_` lists the latest 1,000 batches.
         """
         history = self._resume()
-        rows = _joined(history.held, self._aligned(X, y, sample_weight))
+        rows = _joined(history.held, self._aligned(X, y, sample_weight), self._most_rows_held)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", QuorumWarning)
-                batch = clone(self).fit(*rows)
+                batch = self._fit_batch(rows)
         except TooFewRows:
-            self.history_ = replace(history, held=rows if len(rows[0]) < _MOST_ROWS_HELD else None)
+            self.history_ = replace(history, held=rows if len(rows[0]) < self._most_rows_held else None)
             return self
         with single_threaded_blas():
             schema, history = self._widened(history, batch.schema_)
             pooling = self._pooling(schema)
             latest = history.including(
-                batch, self._widen(batch._fit, batch.schema_, schema), pooling
+                batch, self._widen(batch._reduced(), batch.schema_, schema), pooling
             )
-            fit = latest.stream.fit(pooling)
-        is_small = len(rows[0]) < min(_ROWS_A_FEATURE * (rows[0].shape[1] + 1), _MOST_ROWS_HELD)
+            fit = self._expanded(latest.stream.fit(pooling), pooling)
         self._publish(schema, fit, latest, batch)
-        self.history_ = replace(history, held=rows) if is_small else latest
+        self.history_ = replace(history, held=rows) if self._is_small(rows) else latest
         return self
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -109,7 +124,7 @@ class StreamingEstimator(QuorumEstimator):
         if hasattr(self, "history_"):
             return self.history_
         if hasattr(self, "schema_"):
-            return _History().including(self, self._fit, self._pooling(self.schema_))
+            return _History().including(self, self._reduced(), self._pooling(self.schema_))
         return _History()
 
     def _aligned(self, X: Any, y: Any, weights: Any) -> _Batch:
@@ -163,10 +178,10 @@ def _union(old: Column, new: Column) -> Column:
     return replace(old, levels=tuple(dict.fromkeys(old.levels + new.levels)))
 
 
-def _joined(held: _Batch | None, batch: _Batch) -> _Batch:
+def _joined(held: _Batch | None, batch: _Batch, most: int) -> _Batch:
     """Put a batch after the held rows. Small ones are copied: the caller may reuse its arrays."""
     parts = [batch] if held is None else [held, batch]
-    if held is None and len(batch[0]) >= _MOST_ROWS_HELD:
+    if held is None and len(batch[0]) >= most:
         return batch
     tables, targets, weights = zip(*parts, strict=True)
     is_frame = all(isinstance(table, pd.DataFrame) for table in tables)

@@ -68,11 +68,9 @@ def row_facts(model: Any) -> dict[str, str]:
     return facts
 
 
-def t_quantile(level: float, dof: float) -> float:
-    """Return the half-width, in standard errors, of a two-sided interval."""
+def check_level(level: float) -> None:
     if not 0 < level < 1:
         raise ValueError(f"level must lie between 0 and 1, such as 0.95, but it is {level!r}.")
-    return float(stdtrit(dof, (1 + level) / 2))
 
 
 def coefficient_table(
@@ -86,7 +84,8 @@ def coefficient_table(
     """Return estimates with their t statistics, p-values and confidence limits."""
     with np.errstate(divide="ignore", invalid="ignore"):
         t = np.where(errors > 0, estimates / errors, np.nan)
-    margin = t_quantile(level, dof) * errors
+    check_level(level)
+    margin = stdtrit(dof, (1 + level) / 2) * errors
     columns = {
         "estimate": estimates,
         "stderr": errors,

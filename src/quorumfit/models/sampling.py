@@ -12,6 +12,8 @@ from quorumfit.models.screens import require
 
 _MAX_WIDENING = 256
 _MOST_CELLS = 20_000_000
+#: With more copies of a typical row than this, a histogram's lumps would pass for gaps.
+_MOST_COPIES = 4
 
 
 def sample_size(layout: Layout, n_shards: int, whole: bool = False) -> int:
@@ -36,12 +38,20 @@ class Sampler:
         _, chunk, picks, density = self._draw(shard, frame)
         return chunk if picks is None else chunk.take(picks), density
 
-    def draw_raw(self, shard: Shard) -> tuple[Floats, float]:
-        """Like `draw`, but return the numbers and targets side by side, in the user's units."""
+    def draw_raw(self, shard: Shard) -> tuple[Floats, float, float]:
+        """Like `draw`, but return the numbers and targets side by side, in the user's units.
+
+        The last value is the weight of one row.
+        """
         frame = Frame.identity(self.layout.n_numbers, self.layout.n_targets)
-        block, _, picks, density = self._draw(shard, frame)
+        block, chunk, picks, density = self._draw(shard, frame)
         rows = block.rows if picks is None else block.rows[picks]
-        return np.concatenate([block.numbers[rows], block.targets[rows]], axis=1), density
+        cells = np.concatenate([block.numbers[rows], block.targets[rows]], axis=1)
+        return cells, density, 1.0 if picks is None else row_weight(chunk.weights)
+
+    def draw_weighted(self, shard: Shard, frame: Frame) -> Chunk:
+        """Return the rows from which `draw` draws, with their own weights."""
+        return self._draw(shard, frame)[1]
 
     def screen(self, density: float) -> None:
         """Check a density that a shard reports."""
@@ -68,11 +78,35 @@ class Sampler:
         return block, chunk, _resample(weights, n_usable, self.size), float(weights.mean())
 
 
+def row_weight(weights: Floats) -> float:
+    """Return the weight that counts as one row wherever evidence is weighed.
+
+    It follows the weights' unit, so that unit changes no decision. Small multiples of one weight
+    are copies of a row. Other weights give the rows their effective number (Kish, 1965).
+    """
+    positive = weights[weights > 0]
+    if len(positive) == 0:
+        return 1.0
+    least, shares = positive.min(), positive / positive.max()
+    if positive.mean() <= _MOST_COPIES * least:
+        copies = positive / least
+        if np.abs(copies - copies.round()).max() < 1e-9:
+            return float(least)
+    return float(positive.max() * (shares @ shares) / shares.sum())
+
+
 def _resample(weights: Floats, n_usable: int, limit: int) -> NDArray[np.intp]:
     """Repeat each row in proportion to its weight: exactly so, for small whole weights."""
-    ends = np.cumsum(weights)
+    ends = np.cumsum(weights) / row_weight(weights)
     size = int(min(max(round(ends[-1]), n_usable), max(limit, n_usable)))
     return np.searchsorted(ends, (np.arange(size) + 0.5) * (ends[-1] / size))
+
+
+def sample_weights(totals: Floats, n_sampled: Floats) -> Floats:
+    """Weigh the shards' samples so that together they are one sample, of its effective size."""
+    ratios = totals / np.maximum(n_sampled, 1e-300) * (n_sampled > 0)
+    ratios /= ratios.max()
+    return ratios * (ratios @ n_sampled) / (ratios**2 @ n_sampled)
 
 
 def say(answers: Answers[Any]) -> Floats:

@@ -8,7 +8,7 @@ from quorumfit.contracts import Answers, Floats, Shard, TooFewRows
 from quorumfit.models.frame import Frame
 from quorumfit.models.sampling import Sampler, credited
 from quorumfit.models.screens import require, require_finite
-from quorumfit.numerics.quantiles import NORMAL_MAD, middle, sketch, weighted_median
+from quorumfit.numerics.quantiles import NORMAL_MAD, middle, pooled_sketches, sketch, weighted_median
 
 _TINY = float(np.finfo(np.float64).tiny) * 1e8  # Keeps the reciprocal of a scale finite.
 _ROUNDING = 4 * float(np.finfo(np.float64).eps)
@@ -23,6 +23,7 @@ class Sketch:
     quantiles: Floats  # (count, n_columns)
     gaps: Floats  # in a tied column, the typical distance of its other values; else 0
     density: float
+    row_weight: float
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,9 @@ class Survey:
         return 4 * min(max(128 // self.n_shards, 1), 31) + 2
 
     def __call__(self, shard: Shard) -> Sketch:
-        cells, density = self.sampler.draw_raw(shard)
+        cells, density, row_weight = self.sampler.draw_raw(shard)
         cells.sort(axis=0)
-        return Sketch(sketch(cells, self._count), _gaps(cells), density)
+        return Sketch(sketch(cells, self._count), _gaps(cells), density, row_weight)
 
     def screen(self, answer: Sketch, n_rows: int | None) -> None:
         layout, quantiles = self.sampler.layout, answer.quantiles
@@ -50,6 +51,7 @@ class Survey:
         require_finite(answer.gaps, (n_columns,), "survey")
         require((quantiles[1:] >= quantiles[:-1]).all(), "its quantiles are out of order")
         require((answer.gaps >= 0).all(), "its survey has a negative spread")
+        require(0 < answer.row_weight < np.inf, "its rows have no weight")
         require(len(quantiles) or not answer.density, "it claims weight without rows")
 
     def agree(self, sketches: Answers[Sketch], centered: bool = True) -> Frame:
@@ -61,9 +63,7 @@ class Survey:
                 "of zero. Look for a column that is empty, and leave it out."
             )
         heard = [sketches.values[j] for j in np.flatnonzero(weights)]
-        counts = np.array([len(one.quantiles) for one in heard])
-        values = np.concatenate([one.quantiles for one in heard])
-        weights = np.repeat(weights[weights > 0] / counts, counts)
+        values, weights = pooled_sketches([one.quantiles for one in heard], weights[weights > 0])
         center = weighted_median(values, weights)
         with np.errstate(over="ignore"):
             scale = _deviation(values - center, weights) / NORMAL_MAD

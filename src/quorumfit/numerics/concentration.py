@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from quorumfit.contracts import Floats
 from quorumfit.numerics.cholesky import factor, solve
 from quorumfit.numerics.compiling import kernel
-from quorumfit.numerics.design import add_gram, add_transposed, multiply
+from quorumfit.numerics.products import add_gram, add_transposed, multiply
 from quorumfit.numerics.scales import biweight_radius, select
 
 
@@ -53,7 +53,7 @@ def concentrate(
                 for b in range(a + 1):
                     gram[a, b] = 0.0
             add_transposed(z, codes, starts, work, pull)
-            add_gram(z, codes, starts, weight, gram)
+            add_gram(z, codes, starts, weight, 1.0, gram)
             factor(gram, ridge, floor, order, root)
             solve(root, order, pull, step)
             for a in range(n_terms):

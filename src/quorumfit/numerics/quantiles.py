@@ -1,5 +1,6 @@
 """Order statistics that treat a column and its negative alike."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -16,6 +17,12 @@ def sketch(ordered: Floats, count: int) -> Floats:
     if n_rows <= count:
         return ordered
     return ordered[_middles(n_rows, count)]
+
+
+def pooled_sketches(sketches: Sequence[Floats], weights: Floats) -> tuple[Floats, Floats]:
+    """Return the rows of several sketches, and each row's share of its sketch's weight."""
+    counts = np.array([len(one) for one in sketches])
+    return np.concatenate(sketches), np.repeat(weights / np.maximum(counts, 1), counts)
 
 
 @lru_cache(maxsize=256)

@@ -3,10 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
-from quorumfit.contracts import Fit, Model, Outcome, Panel, Question
+from quorumfit.contracts import Check, Fit, Model, Outcome, Panel, Question
 
 #: Fits settle in a handful of rounds; only small, awkward data comes near this.
 MAX_REFINEMENTS = 200
+#: Candidates that are refined, at most, in search of a fit that passes its check.
+_MOST_STARTS = 3
+#: A penalty, or a robust loss, may leave a fit without signal this far behind a constant.
+_SLACK = 0.05
 
 
 def fit_by_quorum(
@@ -15,21 +19,55 @@ def fit_by_quorum(
     """Propose, vote and refine; without `refine`, the paper's Algorithm 1."""
     surveys = panel.ask(model.survey(), "survey")
     proposals = panel.ask(model.propose(surveys), "propose")
-    unsettled: Question[Any] | None = None
-    if refine:
-        ballots = panel.ask(model.nominate(proposals), "vote")
-        unsettled = model.elect(ballots)
-        for _ in range(MAX_REFINEMENTS):
-            unsettled = model.refine(panel.ask(unsettled, "refine"))
-            if unsettled is None:
-                break
-    else:
+    if not refine:
         model.fuse(proposals)
+        return _with_flaw(model.conclude(panel.ask(model.audit(with_mask), "audit")))
+    ballots = panel.ask(model.nominate(proposals), "vote")
+    first = outcome = _refined(model, panel, model.elect(ballots), with_mask)
+    for _ in range(_MOST_STARTS - 1):
+        if not _flaw(outcome.check) or (question := model.start_anew()) is None:
+            break
+        outcome = _refined(model, panel, question, with_mask)
+    return _with_flaw(first) if _flaw(outcome.check) else outcome
+
+
+def _refined(
+    model: Model[Fit], panel: Panel, first: Question[Any], with_mask: bool
+) -> Outcome[Fit]:
+    question: Question[Any] | None = first
+    for _ in range(MAX_REFINEMENTS):
+        if question is not None:
+            question = model.refine(panel.ask(question, "refine"))
+            continue
+        outcome = model.conclude(panel.ask(model.audit(with_mask), "audit"))
+        if outcome.check is None or (question := model.resume()) is None:
+            return outcome
     outcome = model.conclude(panel.ask(model.audit(with_mask), "audit"))
-    if unsettled is None:
-        return outcome
     note = (
         f"The fit was still moving after {MAX_REFINEMENTS} rounds of refinement, so its last "
         "digits are uncertain. The data may hold two rival fits; a lower max_outliers settles it."
     )
     return replace(outcome, notes=[*outcome.notes, note])
+
+
+def _flaw(check: Check | None) -> str:
+    """Say what is wrong with a finished fit, or nothing."""
+    if check is None:
+        return ""
+    if not check.is_finite:
+        return "its coefficients are not finite. Look for cells of absurd size"
+    if check.outlier_share > check.max_outliers + 1e-9:
+        return (
+            f"it takes {check.outlier_share:.0%} of the rows for outliers, and max_outliers is "
+            f"{check.max_outliers:g}. Look at the flagged rows: wrong cells in many columns, or "
+            "several populations in one table, leave no clean majority"
+        )
+    if not check.r_squared > -_SLACK:
+        return "a constant fits the rows that count better than it does"
+    return ""
+
+
+def _with_flaw(outcome: Outcome[Fit]) -> Outcome[Fit]:
+    if not (flaw := _flaw(outcome.check)):
+        return outcome
+    return replace(outcome, notes=[*outcome.notes, f"Do not trust this fit unchecked: {flaw}."])

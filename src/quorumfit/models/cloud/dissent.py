@@ -11,8 +11,8 @@ from quorumfit.contracts import Flags, Floats
 from quorumfit.models.cloud.metric import Metric, ranking
 from quorumfit.models.cloud.shapes import evenly
 from quorumfit.models.cloud.sums import Sums
-from quorumfit.models.consensus import Jury
-from quorumfit.models.linear.bloc import find_bloc, widest_direction
+from quorumfit.models.robust.bloc import find_bloc, widest_direction
+from quorumfit.models.robust.homogeneity import Homogeneity
 from quorumfit.numerics.quantiles import weighted_median
 
 #: Of two shards that differ, neither is the one that dissents.
@@ -100,13 +100,13 @@ class Testimony:
         typical = max(float(weighted_median(sizes, say)), 1.0)
         n_axes, off = len(metric.variances), metric.residual_dof * bool(metric.n_left)
         sharpness = self.counts**2 / (self.counts + _FEW_ROWS)
-        jury = Jury(np.full(k, n_axes + off), sharpness, say, self.kept > 0.5)
-        by_mean, statistics = _agreeing(means / np.sqrt(typical), jury, np.zeros(k))
+        test = Homogeneity(np.full(k, n_axes + off), sharpness, say, self.kept > 0.5)
+        by_mean, statistics = _agreeing(means / np.sqrt(typical), test, np.zeros(k))
         # Shards whose means honestly differ, as slices of sorted rows do, differ in shape too.
-        excuse = jury.limits(statistics) - jury.limits(np.zeros(k))
+        excuse = test.limits(statistics) - test.limits(np.zeros(k))
         dof = np.full(k, n_axes * ((n_axes + 1) / 2 + off) + bool(metric.n_left))
         shapes /= typical
-        stay = by_mean & _agreeing(shapes, replace(jury, dof=dof), excuse)[0]
+        stay = by_mean & _agreeing(shapes, replace(test, dof=dof), excuse)[0]
         if not stay.any() or self._is_tight_minority(stay, sizes):
             by_mean = stay = everyone
         if not seeks_bloc:
@@ -178,7 +178,7 @@ def _bloc(means: Floats, variances: Floats, say: Floats) -> Flags:
     return find_bloc(offsets @ direction, variances, say)
 
 
-def _agreeing(features: Floats, jury: Jury, excuse: Floats) -> tuple[Flags, Floats]:
+def _agreeing(features: Floats, test: Homogeneity, excuse: Floats) -> tuple[Flags, Floats]:
     """Return the shards that stay, and every shard's statistic against them."""
     lengths = np.einsum("ij,ij->i", features, features)
 
@@ -187,27 +187,27 @@ def _agreeing(features: Floats, jury: Jury, excuse: Floats) -> tuple[Flags, Floa
 
     @cache
     def against(kept: bytes) -> Floats:
-        say = jury.say * np.frombuffer(kept, dtype=bool)
+        say = test.weights * np.frombuffer(kept, dtype=bool)
         shares = say / say.sum()
         middle = shares @ features
         # The middle is uncertain too, and leans towards each shard that is part of it.
-        variances = (1 - 2 * shares) / jury.size + shares**2 @ (1 / jury.size)
+        variances = (1 - 2 * shares) / test.size + shares**2 @ (1 / test.size)
         squares = np.maximum(lengths - 2 * (features @ middle) + middle @ middle, 0)
-        return squares / np.maximum(variances, 0.1 / jury.size)
+        return squares / np.maximum(variances, 0.1 / test.size)
 
     def measure(kept: Flags | None) -> Floats:
         if kept is not None:
             return against(kept.tobytes())
         # Begin at the shard that is nearest to half of the others: a mean lies between two camps.
-        squares = gaps(slice(None), np.unique(evenly(jury.say, _MOST_WITNESSES)))
-        return jury.dof + jury.size * squares[:, ranking(weighted_median(squares, jury.say))[0]]
+        squares = gaps(slice(None), np.unique(evenly(test.weights, _MOST_WITNESSES)))
+        return test.dof + test.size * squares[:, ranking(weighted_median(squares, test.weights))[0]]
 
     def appeal(kept: Flags, accused: Flags) -> Floats:
         # The last shards of sorted data lie far from the middle, but each is near a neighbour.
         statistics, witnesses = measure(kept), np.flatnonzero(kept)
         witnesses = witnesses[np.argsort(-statistics[witnesses], kind="stable")[:_MOST_WITNESSES]]
-        nearest = jury.size[accused] * gaps(accused, witnesses).min(axis=1) + jury.dof[accused]
+        nearest = test.size[accused] * gaps(accused, witnesses).min(axis=1) + test.dof[accused]
         return np.minimum(nearest, statistics[accused]) - excuse[accused]
 
-    stay = jury.agreeing(measure, appeal)
+    stay = test.agreeing(measure, appeal)
     return stay, measure(stay if stay.any() else None)

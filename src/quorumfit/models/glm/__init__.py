@@ -1,0 +1,1 @@
+"""One generalised linear model, which serves regression and classification."""

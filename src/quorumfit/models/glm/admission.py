@@ -1,0 +1,90 @@
+"""Whether a group of far rows is real: a big city is, and a code for "missing" is not.
+
+The near rows predict how far the group's targets should follow it out. Its own score, which is
+monotone in that distance, shows whether it follows by about as much.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from quorumfit.contracts import Flags, Floats
+from quorumfit.models.glm.estimate import ERRORS, Estimate, Judged, some
+from quorumfit.models.robust.leverage import FarRows
+
+#: A group agrees with the near rows if it follows by this share of what they predict. Real effects
+#: bend, and a wrong cell's share is zero.
+_LEAST_GAIN, _MOST_GAIN = 0.4, 2.5
+#: A little less, so that one row whose score is clipped at those errors can be significant.
+_SIGNIFICANT = 2.7
+_ONE_SIDED = 0.8
+#: A difference of this many scales, or log odds, does not matter.
+_NEGLIGIBLE = 0.25
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Sums over each group's rows, as if they followed by each of five distances.
+
+    These are: not at all; the least and the most that agree with the near rows; and the same two
+    with a wide tolerance.
+    """
+
+    scores: Floats  # (5, n_groups), outwards
+    variances: Floats  # (5, n_groups)
+    signs: Floats  # (2, n_groups): the rows whose predictor falls for lying far out, and rises
+    totals: Floats  # (n_statistics, n_groups): the family's
+
+    def __add__(self, other: "Evidence") -> "Evidence":
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return Evidence(*(a + b for a, b in pairs))
+
+    def admits(self, n_wild: int, is_normal: bool) -> Flags:
+        """Flag the groups that the near rows do not contradict.
+
+        The first `n_wild` lie past so wide a gap that they must also be seen to follow. Another
+        group that lies to one side may be a second population, to which a straight line cannot be
+        extended, unless the features are otherwise `is_normal`.
+        """
+        unmoved, *others = self.scores / np.sqrt(self.variances + 0.1) / _SIGNIFICANT
+        agrees, roughly = ((least > -1) & (most < 1) for least, most in (others[:2], others[2:]))
+        follows = (np.abs(unmoved) > 1) & (np.abs(self.scores[0]) > self.variances[0])
+        is_one_sided = self.signs.max(axis=0) > _ONE_SIDED * self.signs.sum(axis=0)
+        is_wild = np.arange(len(follows)) < n_wild
+        passes = np.where(is_wild, agrees & follows, agrees | (roughly & is_one_sided & (not is_normal)))
+        return passes & self.signs.any(axis=0)
+
+
+def weigh_evidence(
+    estimate: Estimate, judged: Judged, far: FarRows, weights: Floats, n_groups: int
+) -> tuple[Evidence, Flags]:
+    """Return the evidence of a chunk's far rows, and which of them follow by a plausible amount."""
+    family, shifts, doubt = estimate.family, estimate.shifts(far.outward), estimate.margins(far.outward)
+    base, weights = some(judged.rows, far.rows).moved(-shifts), weights[far.rows]
+    lengths = np.sqrt(np.square(shifts).sum(axis=0))
+    outwards = np.where(lengths > 0, shifts / np.maximum(lengths, 1e-300), 1.0)
+    distances, scales = [np.zeros(len(weights))], estimate.weighting.scales(base)
+    for tolerance in (_NEGLIGIBLE, estimate.weighting.tolerance):
+        distances.append(np.minimum(_LEAST_GAIN * lengths, lengths - doubt - tolerance * scales))
+        distances.append(np.maximum(_MOST_GAIN * lengths, lengths + doubt + tolerance * scales))
+    scores, information = np.empty((2, len(distances), len(weights)))
+    for at, distance in enumerate(distances):
+        moved = base.moved(distance * outwards)
+        likelihood = family.likelihood(moved.y, moved.eta, moved.extras)
+        along = (likelihood.scores[: len(outwards)] * outwards).sum(axis=0)
+        information[at] = sum(likelihood.curvature(d, d) * u**2 for d, u in enumerate(outwards))
+        bound = np.maximum(ERRORS * np.sqrt(information[at]), 1)
+        scores[at] = (along / estimate.weighting.scales(moved)).clip(-bound, bound)
+
+    def by_group(values: Floats) -> Floats:
+        return np.array([np.bincount(far.groups, weights * one, n_groups) for one in values])
+
+    signs = np.array([shifts[0] < 0, shifts[0] >= 0])
+    evidence = Evidence(*map(by_group, (scores, information, signs, family.statistics(base.y))))
+    return evidence, (scores[1] > -ERRORS) & (scores[2] < ERRORS)
+
+
+def holds_a_class(far_totals: Floats, near_totals: Floats, max_outliers: float) -> Flags:
+    """Flag the groups that mostly consist of classes which cannot spare them."""
+    cannot_spare = far_totals.sum(axis=1) * (1 - max_outliers) > max_outliers * near_totals
+    return 2 * (cannot_spare @ far_totals) > far_totals.sum(axis=0)

@@ -1,0 +1,346 @@
+"""Newton's method for one fit, over the shards that agree.
+
+Between two changes of the weighting or of the kept shards the objective is fixed, and each step
+lowers it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from quorumfit.contracts import Flags, Floats
+from quorumfit.models.design import Factor
+from quorumfit.models.glm.estimate import Estimate
+from quorumfit.models.glm.label_noise import slope_signs
+from quorumfit.models.glm.newton import NormalEquations
+from quorumfit.models.glm.prior import relaxed
+from quorumfit.models.glm.problem import Problem
+from quorumfit.models.glm.quadratics import Quadratics, View, agreeing
+from quorumfit.models.glm.sums import Sums
+from quorumfit.models.glm.tuning import Tuner, rows_moved
+from quorumfit.models.glm.weighting import P, LabelWeighting, ResidualWeighting
+from quorumfit.models.robust.residuals import strata_of
+from quorumfit.numerics.anderson import Anderson
+from quorumfit.numerics.quantiles import pooled_sketches, weighted_median
+
+#: From this round on a rejected shard stays so, or one on the border could flip for ever.
+_LAST_VERDICT = 6
+#: A weighting is replaced only if that moves the fit by this many standard errors. The bar doubles
+#: with each replacement, so the objective is soon fixed for good.
+_WORTH_RETUNING = 0.03
+#: Reweighted least squares still descends if its step is stretched by less than two.
+_MOST_STRETCH = 1.8
+#: A step moves a typical row's predictor by no more than this, or than the predictor's own size.
+_LONGEST_STEP = 3.0
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """How much each shard's latest sums stand for."""
+
+    n_rows: Floats  # the weight of the rows behind them
+    to_whole: Floats  # the factor that makes a sample stand for its shard
+    fraction: float  # and the further one that gives all samples their effective size
+    credited: Floats  # its weight in the test of homogeneity
+
+
+class _Trial(NamedTuple):
+    """Where a step began."""
+
+    parameters: Floats
+    step: Floats
+    loss: float
+    weight: float
+
+
+class Target:
+    """One target's estimate, and what the shards last said about it."""
+
+    def __init__(self, estimate: Estimate, equations: NormalEquations, n_shards: int) -> None:
+        self.estimate, self._n_shards = estimate, n_shards
+        self.drift = 0.0  # of the predictor, since the information was summed
+        self.restart(equations)
+
+    def restart(self, equations: NormalEquations) -> None:
+        """Forget the shards' sums, which no longer bear on the estimate."""
+        own_ridge = float(isinstance(self.estimate.weighting, LabelWeighting))
+        self.equations, self.quadratics = equations, Quadratics(equations, self._n_shards, own_ridge)
+        self.sums: dict[int, Sums] = {}
+        self.anderson, self._place = Anderson(), np.zeros(len(self.estimate.parameters))
+        self.trial: _Trial | None = None
+        self.factor: Factor | None = None
+        self.size = np.inf  # of the last step, in standard errors
+
+    def accelerated(self, step: Floats, metric: Floats) -> Floats:
+        """Extrapolate from the last steps, where those converge only linearly."""
+        if self.size > 1:
+            self.anderson.reset()
+            return step
+        improved = self.anderson.improve(self._place, step, metric)
+        extras = self.estimate.extras + improved[self.equations.n_slopes :]
+        step = improved if (extras >= 0).all() else step
+        self._place = self._place + step
+        return step
+
+    def each(self, part: Callable[[Sums], float]) -> Floats:
+        """Return one number a shard; 0 for one that has not been heard."""
+        values = np.zeros(self._n_shards)
+        values[list(self.sums)] = [part(sums) for sums in self.sums.values()]
+        return values
+
+    def pooled(self, part: Callable[[Sums], Any], shares: Floats) -> Any:
+        return reduce(add, (shares[shard] * part(sums) for shard, sums in self.sums.items()))
+
+
+class Descent:
+    """`metric` is the rows' mean Gram matrix, in which steps are measured."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        estimates: list[Estimate],
+        ridge: Floats,
+        metric: Floats,
+        tuner: Tuner | None,
+        n_shards: int,
+    ) -> None:
+        self._problem, self._metric, self.tuner = problem, metric, tuner
+        self.targets = [
+            Target(one, NormalEquations(problem.design, one.family, ridge), n_shards)
+            for one in estimates
+        ]
+        self.kept, self.offsets = np.ones(n_shards, dtype=bool), np.zeros(n_shards)
+        self._age = np.full(n_shards, np.inf)  # rounds since each shard's last usable reply
+        self._n_verdicts = self._n_retunings = 0
+        self.size = self.remaining = np.inf  # of the last step and the next, in standard errors
+        self.wants_information = True
+
+    @property
+    def heard(self) -> Flags:
+        return self._age <= 1
+
+    def restart(self, basis: Floats | None) -> None:
+        for target in self.targets:
+            family, ridge = target.estimate.family, target.equations.ridge
+            target.restart(NormalEquations(self._problem.design, family, ridge, basis))
+        self._age[:], self._n_verdicts, self._n_retunings = np.inf, 0, 0
+        self.size = self.remaining = np.inf
+        self.wants_information = True
+
+    def absorb(self, replies: dict[int, tuple[Sums, ...]]) -> None:
+        """Take in a round's sums. A shard that missed one round is stood in for by its last."""
+        was_heard, self._age = self.heard, self._age + 1
+        fresh = [j for j, own in replies.items() if was_heard[j] or own[0].information is not None]
+        self._age[fresh], self.wants_information = 0, len(fresh) < len(replies)
+        lost = np.flatnonzero(was_heard & ~self.heard).tolist()
+        for at, target in enumerate(self.targets):
+            quadratics = target.quadratics
+            for shard in fresh:
+                target.sums[shard] = sums = replies[shard][at]
+                quadratics.scores[shard] = sums.score
+                if sums.information is not None:
+                    quadratics.informations[shard], target.drift = sums.information, 0.0
+            for shard in lost:
+                del target.sums[shard]
+                quadratics.informations[shard] = quadratics.scores[shard] = 0
+            if self._tests_shards:
+                quadratics.solve(fresh + lost)
+
+    @property
+    def _tests_shards(self) -> bool:
+        settings = self._problem.settings
+        return len(self.kept) > 1 and settings.max_outliers > 0 and settings.refine
+
+    def advance(self, sizes: Sizes) -> None:
+        """Judge the shards, then step and retune."""
+        before = self.kept
+        if self._tests_shards:
+            self._judge(sizes)
+        steps = [self._step(target, sizes) for target in self.targets]
+        self.size = max(target.size for target in self.targets)
+        self.remaining = max(steps) + max(self._retune(target, sizes) for target in self.targets)
+        if (self.kept != before).any():
+            self.remaining = max(self.remaining, self.size)
+
+    def _judge(self, sizes: Sizes) -> None:
+        first, settings = self.targets[0], self._problem.settings
+        if settings.is_numeric:
+            views = self._views_of_residuals(first, sizes)
+            sound = 2 * first.each(lambda sums: sums.n_counted) > sizes.n_rows
+        else:
+            views, sound = self._views_of_labels(), self._follow_the_fit()
+        weights = sizes.credited * self.heard
+        kept, self.offsets = agreeing(views, weights, sound, self.kept, sizes.fraction == 1)
+        if not settings.is_numeric and self._loses_a_class(kept):
+            kept[:] = True
+        self._n_verdicts += 1
+        if self._n_verdicts >= _LAST_VERDICT and (kept & self.kept & self.heard).any():
+            kept &= self.kept
+        kept = np.where(self.heard, kept, self.kept)
+        self.kept = kept if (kept & self.heard).any() else np.ones(len(kept), dtype=bool)
+
+    def _views_of_labels(self) -> list[View]:
+        whole = [target.quadratics for target in self.targets]
+        along = [t.quadratics.along_the_fit(t.estimate.parameters) for t in self.targets]
+        sizes = np.sum([one.informations[:, 0, 0] for one in whole], axis=0)
+        return [View(along, sizes, np.ones(len(sizes)), P.get("X", 1.0)), View(whole, sizes, np.ones(len(sizes)), P.get("Y", 1.5))]
+
+    @staticmethod
+    def _views_of_residuals(target: Target, sizes: Sizes) -> list[View]:
+        """Most faults shift or stretch a shard's targets, and a test of just that is the more powerful."""
+        sums = np.zeros((len(sizes.n_rows), 3, 3))
+        sums[list(target.sums)] = [one.calibration for one in target.sums.values()]
+        along = Quadratics.of(sums[:, :2, :2].copy(), sums[:, 2, :2].copy())
+        weights, whole = target.each(lambda s: s.weight), target.quadratics
+        expected = target.each(lambda s: s.variances / s.weight if s.weight else 1.0)
+        # The noisiest rows tend to have the most leverage, so chance goes by their variance.
+        loudest = target.each(lambda s: s.fourth_powers / s.variances if s.variances else 1.0)
+        views = []
+        for model, squares, n, usual, most, far in (
+            (along, sums[:, 2, 2], weights, 1.0, 1.0, P.get("X", 1.2)),
+            (whole, target.each(lambda s: s.squares), whole.informations[:, 0, 0], expected, loudest, P.get("Y", 2)),
+        ):
+            left = np.maximum(squares - model.statistics(model.steps), 0)
+            spare = (1 - model.ranks / np.maximum(sizes.n_rows, 1)).clip(0.2)
+            observed = left / np.maximum(n * spare, 1e-300)
+            ratio = max(float(weighted_median(observed / usual, sizes.credited * (n > 0) + 1e-300)), P.get("M", 0.5))
+            # A noisy site pulls harder by chance, and is not for that reason wrong.
+            views.append(View([model], n * usual, np.maximum(most * ratio, observed), far))
+        return views
+
+    def _follow_the_fit(self) -> Flags:
+        """Flag the shards whose labels do not run against those of most rows."""
+        covariances, variances = np.zeros((2, len(self.kept)))
+        for target in self.targets:
+            own, chance = slope_signs(np.array([sums.table for sums in target.sums.values()]))
+            covariances[list(target.sums)] += own * np.sign(own.sum())
+            variances[list(target.sums)] += chance
+        return covariances >= -2 * np.sqrt(variances)
+
+    def _loses_a_class(self, kept: Flags) -> bool:
+        """Shards of rows that were sorted by class all differ, and none of them can be spared."""
+        for target in self.targets:
+            holds = np.array([sums.totals > 0 for sums in target.sums.values()])
+            if (holds[kept[list(target.sums)]].sum(axis=0) < np.minimum(holds.sum(axis=0), 2)).any():
+                return True
+        return False
+
+    def _step(self, target: Target, sizes: Sizes) -> float:
+        """Move one target's estimate. Return the likely size of the step after this one."""
+        estimate, quadratics = target.estimate, target.quadratics
+        family, parameters = estimate.family, estimate.parameters
+        shares = quadratics.shares(self.kept, sizes.to_whole)
+        score, information = quadratics.pooled(shares)
+        scalars = target.pooled(lambda s: np.array([s.loss, s.weight, s.slope, s.variances, s.n_doubted]), shares * self.kept)
+        loss, weight, slope, variances, n_doubted = scalars.tolist()
+        # A doubted row costs what one on the border of doubt does, at least.
+        objective, total = loss + P['L'] * n_doubted, weight + n_doubted
+        if self._has_climbed(target, objective, total):
+            assert target.trial is not None
+            target.trial = target.trial._replace(step=target.trial.step / 2)
+            self._move(target, -target.trial.step)
+            self.wants_information = True
+            target.anderson.reset()
+            return np.inf
+        if self._problem.settings.alpha is None and sizes.fraction == 1:
+            target.equations = relaxed(target.equations, self._problem.frame, parameters, score, information)
+        equations = target.equations
+        step, target.factor = equations.step(parameters, score, information, self._most_noise(target, shares))
+        is_reweighted = slope != weight
+        if is_reweighted:
+            step *= weight / max(slope, weight / _MOST_STRETCH, 1e-300)
+        dispersion = variances / weight if variances else 1.0
+        squares = max(step @ (information + equations.penalty) @ step, 0) * sizes.fraction
+        previous, target.size = target.size, np.sqrt(squares / dispersion / max(target.factor.rank, 1))
+        if self._problem.settings.screens_leverage:
+            covariance = equations.slope_covariance(target.factor) * (dispersion / sizes.fraction)
+            target.estimate = replace(estimate, slope_covariance=covariance)
+        move = self._length(estimate, equations.in_frame(step))
+        rate = 0.0 if family.is_quadratic else min(target.drift + move, 1.0)
+        if not family.is_quadratic:
+            step *= min(max(_LONGEST_STEP, self._length(estimate, parameters)) / max(move, 1e-300), 1)
+        if is_reweighted or family.n_extras or previous < np.inf:
+            observed = target.size / previous if 0 < previous < np.inf else 0.3
+            rate = max(rate, min(observed, 1.0)) if is_reweighted or family.n_extras else rate
+        if is_reweighted or not family.is_quadratic:
+            target.drift += move / np.sqrt(dispersion)
+        self.wants_information |= target.drift > 0.15
+        if is_reweighted or family.n_extras:
+            step = target.accelerated(step, information / dispersion)
+        target.trial = _Trial(parameters, step, objective, total)
+        self._move(target, step)
+        return float(target.size * rate)
+
+    @staticmethod
+    def _has_climbed(target: Target, loss: float, weight: float) -> bool:
+        """Say whether the last step raised the objective. Other weights make it another one."""
+        trial, cost = target.trial, target.equations.cost
+        if trial is None or np.abs(trial.step).max() < 1e-3 or target.estimate.family.is_quadratic or abs(weight - trial.weight) > 1e-9 * weight:
+            return False
+        return loss + cost(target.estimate.parameters) > (trial.loss + cost(trial.parameters)) * (1 + 1e-9)
+
+    def _length(self, estimate: Estimate, change: Floats) -> float:
+        """Return by how much a change of the parameters moves a typical row's predictors."""
+        thetas = replace(estimate, parameters=change).thetas
+        return float(np.sqrt(max(np.vdot(thetas @ self._metric, thetas) / len(thetas), 0)))
+
+    def _most_noise(self, target: Target, shares: Floats) -> Floats:
+        """No more than `max_outliers` of a class's labels may be wrong."""
+        if not target.estimate.family.n_extras:
+            return np.empty(0)
+        totals = target.pooled(lambda sums: sums.totals, shares)
+        own = totals / totals.sum()
+        return own * np.minimum(self._problem.settings.max_outliers / (1 - own + 1e-12), 0.95)
+
+    @staticmethod
+    def _move(target: Target, step: Floats) -> None:
+        parameters = target.estimate.parameters + target.equations.in_frame(step)
+        target.estimate = replace(target.estimate, parameters=parameters)
+        target.quadratics.moved(step)
+
+    def table(self, sizes: Sizes, kept: Flags, at: int = 0) -> Floats:
+        """Return the pooled histogram of the latest round, in effective rows."""
+        target, shares = self.targets[at], sizes.to_whole * sizes.fraction * kept
+        fresh = np.flatnonzero(self._age == 0).tolist()
+        return reduce(add, (shares[shard] * target.sums[shard].table for shard in fresh))
+
+    def _retune(self, target: Target, sizes: Sizes) -> float:
+        """Update a target's weighting. Return about how far that will move the fit."""
+        old = target.estimate.weighting
+        shares = sizes.to_whole * self.kept * (self._age == 0)
+        if not shares.any():
+            return 0.0
+        if isinstance(old, LabelWeighting):
+            return self._balance(target, old, shares, sizes.fraction)
+        assert self.tuner is not None
+        table, n_rows = self.table(sizes, self.kept), shares @ sizes.n_rows * sizes.fraction
+        resolution = self._problem.resolution(target.estimate.parameters)
+        new: ResidualWeighting = self.tuner.updated(old, table, resolution)
+        rank = target.factor.rank if target.factor else 1
+        moved = np.sqrt(rows_moved(old, new, table) / max(rank, 1))
+        if 1e-3 < moved < _WORTH_RETUNING * 2**self._n_retunings:
+            new, moved = old, 0.0
+        elif moved > 0.05:
+            target.anderson.reset()
+        self._n_retunings += 1
+        self.wants_information |= moved**2 * rank > 0.01 * n_rows
+        sketches = [sums.fitted for sums in target.sums.values()]
+        fitted, weights = pooled_sketches(sketches, (shares * sizes.n_rows)[list(target.sums)])
+        if len(fitted):
+            new = replace(new, strata=strata_of(fitted, weights, table[0].sum()))
+        target.estimate = replace(target.estimate, weighting=new)
+        return float(moved)
+
+    def _balance(self, target: Target, old: LabelWeighting, shares: Floats, fraction: float) -> float:
+        if not isinstance(self._problem.settings.class_weights, str):
+            return 0.0
+        totals = target.pooled(lambda sums: sums.totals, shares) / old.class_weights
+        weights = np.where(totals > 0, totals.mean() / np.maximum(totals, 1e-300), 1.0)
+        change = float(np.abs(np.log(weights / old.class_weights)).max())
+        target.estimate = replace(target.estimate, weighting=replace(old, class_weights=weights))
+        self.wants_information |= change > 0.05
+        return change * np.sqrt(totals.min() * fraction + 1)

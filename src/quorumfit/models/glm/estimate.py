@@ -1,0 +1,95 @@
+"""One target's parameters, and what they make of a chunk of rows."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from quorumfit.contracts import Flags, Floats, Ints
+from quorumfit.models.design import Design
+from quorumfit.models.frame import Chunk
+from quorumfit.models.glm.family import Family
+from quorumfit.models.glm.weighting import Rows, Weighting
+from quorumfit.models.robust.leverage import FarRows
+
+
+#: A prediction is uncertain by this many of its standard errors.
+ERRORS = 3.0
+
+
+class Judged(NamedTuple):
+    """A chunk's rows under an estimate."""
+
+    rows: Rows
+    scales: Floats  # of the noise
+    allowed: Floats  # the same, and wider where a prediction from a far cell is uncertain
+    left_out: Ints  # the rows that do not count, since their targets do not follow them out
+    excess: Floats  # of each of those over its limit, as a ratio
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The parameters are a theta for each predictor, in the frame's units, and then the extras."""
+
+    column: int
+    family: Family
+    parameters: Floats
+    weighting: Weighting
+    slope_covariance: Floats  # of the numbers' terms, summed over the predictors
+
+    @property
+    def thetas(self) -> Floats:
+        count = len(self.parameters) - self.family.n_extras
+        return self.parameters[:count].reshape(self.family.n_predictors, -1)
+
+    @property
+    def extras(self) -> Floats:
+        return self.parameters[len(self.parameters) - self.family.n_extras :]
+
+    def rows(self, design: Design, chunk: Chunk) -> Rows:
+        eta, ratios = design.matvec(chunk, self.thetas), self.weighting.level_ratios(design, chunk)
+        return Rows(self.family, chunk.targets[:, self.column :], eta, self.extras, chunk.leverage, ratios)
+
+    def shifts(self, outward: Floats) -> Floats:
+        """Return what each far row's predictors owe to the part of it that lies far out."""
+        return self.thetas[:, : outward.shape[1]] @ outward.T
+
+    def margins(self, outward: Floats) -> Floats:
+        """Return by how much those shifts are uncertain."""
+        variances = np.einsum("ij,ij->i", outward @ self.slope_covariance, outward)
+        return ERRORS * np.sqrt(variances.clip(0))
+
+    def judge(self, design: Design, chunk: Chunk, far: FarRows, is_normal: bool) -> Judged:
+        """Decide which far cells are real: those whose targets follow them out.
+
+        A cell past its limit must prove that. One in a long tail need only not be disproved, and
+        has the benefit of any doubt about the slopes, unless the features `is_normal` but for it.
+        """
+        rows, weighting = self.rows(design, chunk), self.weighting
+        left_out, excess = far.rows, far.excess
+        allowed = scales = weighting.scales(rows)
+        if len(far.rows):
+            there = some(rows, far.rows)
+            unproven = ~weighting.proves(there, there.moved(-self.shifts(far.outward)))
+            left_out, excess = left_out[unproven], excess[unproven]
+        if len(far.tail_rows):
+            there = some(rows, far.tail_rows)
+            margins = self.margins(far.tail_outward)
+            doubts = weighting.doubts(there, there.moved(-self.shifts(far.tail_outward)), margins * (not is_normal))
+            left_out = np.append(left_out, far.tail_rows[doubts > 1])
+            excess, allowed = np.append(excess, doubts[doubts > 1]), scales.copy()
+            allowed[far.tail_rows] += margins / weighting.cutoff
+        return Judged(rows, scales, allowed, left_out, excess)
+
+    def outlier_scores(self, judged: Judged) -> Floats:
+        """Return scores that are above the cutoff for every row that does not count."""
+        scores, rows = self.weighting.outlyingness(judged.rows, judged.allowed), judged.left_out
+        if len(rows):
+            least = self.weighting.cutoff * (2 - 1 / np.maximum(judged.excess, 1.001))
+            scores[rows] = np.maximum(scores[rows], least)
+        return scores
+
+
+def some(rows: Rows, chosen: Ints) -> Rows:
+    ratios = None if rows.ratios is None else rows.ratios[chosen]
+    return Rows(rows.family, rows.y[chosen], rows.eta[:, chosen], rows.extras, rows.leverage[chosen], ratios)

@@ -1,0 +1,103 @@
+"""A finished fit, and what it says of rows. Workers run this without scikit-learn."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtri, stdtrit
+
+from quorumfit.contracts import Block, Floats, Layout
+from quorumfit.models.design import Design
+from quorumfit.models.frame import Frame
+from quorumfit.models.glm.estimate import Estimate
+from quorumfit.models.glm.predictor import Predictor
+from quorumfit.models.robust.leverage import Limits
+from quorumfit.models.robust.residuals import NORMAL_SCORES, VarianceFunction
+
+_PIECE_CELLS = 200_000
+
+
+@dataclass(frozen=True)
+class NoiseShape:
+    """Quantiles of the residuals at some fitted values, all in the frame's units."""
+
+    fitted: Floats
+    quantiles: Floats  # (len(fitted), len(NORMAL_SCORES)), in scales of the variance function
+
+    def at(self, score: float, fitted: Floats) -> Floats:
+        """Return the quantile at a normal score. Past the table it grows as a normal's does."""
+        inside = float(np.clip(score, NORMAL_SCORES[0], NORMAL_SCORES[-1]))
+        known = [np.interp(inside, NORMAL_SCORES, row) for row in self.quantiles]
+        return np.interp(fitted, self.fitted, known) + (score - inside)
+
+
+@dataclass(frozen=True)
+class GlmFit:
+    """All that a fitted regression or classifier knows."""
+
+    layout: Layout
+    frame: Frame
+    predictors: tuple[Predictor, ...]  # one, or for several classes or tags one each
+    estimates: tuple[Estimate, ...]  # the same by target, in the frame's units, with the weighting
+    limits: Limits
+    informations: Floats  # (n_targets, n_slopes, n_slopes), in the user's unit of weight
+    ridges: Floats  # (n_targets, n_terms), likewise
+    scale: float  # of the residuals, in the target's units. Zero for an exact fit, one for labels.
+    r_squared: float  # the share of the deviance that the fit explains
+    noise_shape: NoiseShape | None  # None if the noise is normal
+    shard_thetas: Floats  # (n_shards, len(predictors), n_terms): each one's own fit, or NaN
+
+    @cached_property
+    def design(self) -> Design:
+        return Design.of(self.layout, self.frame)
+
+    @property
+    def cutoff(self) -> float:
+        return self.estimates[0].weighting.cutoff
+
+    def linear(self, block: Block) -> Floats:
+        """Return a column for each predictor."""
+        columns = [one.predict(self.design.starts, block) for one in self.predictors]
+        return columns[0][:, None] if len(columns) == 1 else np.array(columns).T
+
+    def means(self, block: Block) -> Floats:
+        """Return a regression's predictions."""
+        return self.predictors[0].predict(self.design.starts, block)
+
+    def pairs(self, block: Block) -> Floats:
+        """Return each row's target and prediction."""
+        return np.column_stack([block.targets[block.rows, 0], self.means(block)])
+
+    def outlier_scores(self, block: Block) -> Floats:
+        """Return each row's largest score over the targets; NaN for an incomplete row."""
+        pieces = [np.empty(0)]
+        for chunk in self.frame.split([block]):
+            far = self.limits.far_rows(self.design, chunk)
+            scores = [e.outlier_scores(e.judge(self.design, chunk, far, self.limits.is_normal)) for e in self.estimates]
+            pieces.append(np.where(np.isnan(chunk.leverage), np.nan, np.max(scores, axis=0)))
+        return np.concatenate(pieces)
+
+    def intervals(self, level: float, block: Block) -> Floats:
+        """Return limits that hold a new clean target with the chance `level`."""
+        (predictor,), starts = self.predictors, self.design.starts
+        predicted, unit = predictor.predict(starts, block), predictor.unit
+        weighting: Any = self.estimates[0].weighting
+        variance: VarianceFunction = weighting.variance.times(self.scale > 0)
+        width, variances = float(stdtrit(predictor.dof, (1 + level) / 2)), np.empty(len(predicted))
+        size = max(_PIECE_CELLS // (self.design.width * (1 + len(starts))), 1)
+        with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
+            for start in range(0, len(predicted), size):
+                rows = block.rows[start : start + size]
+                levels = block.codes[rows].clip(0) + starts
+                variances[start : start + size] = predictor.variances(block.numbers[rows], levels)
+            fitted, limits = (predicted - self.frame.target_origin[0]) / unit, []
+            scales, shape = variance(fitted), self.noise_shape
+            if weighting.log_ratios is not None:
+                unlabelled = replace(block, targets=np.zeros((len(block.numbers), 1)))
+                scales *= np.concatenate([weighting.level_ratios(self.design, c) for c in self.frame.split([unlabelled])])
+            for side in (-width, width):
+                noise = scales * (side if shape is None else shape.at(side, fitted))
+                margin = np.sqrt(noise**2 + width**2 * variances.clip(0)) - np.abs(noise)
+                limits.append(predicted + unit * (noise + np.sign(side) * margin))
+        return np.column_stack(limits)

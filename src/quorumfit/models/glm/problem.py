@@ -1,0 +1,106 @@
+"""What every round of one fit shares."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from quorumfit.contracts import Floats, Shard
+from quorumfit.models.design import Design
+from quorumfit.models.frame import Chunk, Frame
+from quorumfit.models.glm.family import Family, NumericFamily
+from quorumfit.models.sampling import Sampler
+
+#: A target's value is an atom when this share of the rows has it, and twice as many as have the
+#: values next to it. Smaller atoms cannot hold a majority together with the rows near them.
+_ATOM = 0.15
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The estimator's parameters."""
+
+    family: Family
+    n_targets: int
+    fit_intercept: bool
+    alpha: float | None  # None is the default prior of a classifier, which is free of units
+    max_outliers: float
+    fusion: str
+    refine: bool
+    always_trim: bool = False
+    label_noise: bool | Literal["auto"] = False
+    class_weights: Floats | Literal["balanced"] | None = None  # (n_targets, n_classes)
+
+    @cached_property
+    def is_numeric(self) -> bool:
+        return isinstance(self.family, NumericFamily)
+
+    @property
+    def screens_leverage(self) -> bool:
+        return self.refine and self.max_outliers > 0 and not self.always_trim
+
+
+@dataclass(frozen=True)
+class Ties:
+    """The values that many targets share, such as 0 or a cap. They say nothing of the noise."""
+
+    atoms: Floats
+    share: float  # of the rows that are at an atom
+    step: float  # to which the targets were rounded, or 0
+
+    @classmethod
+    def of(cls, values: Floats, weights: Floats) -> "Ties":
+        """Read a weighted sample of targets."""
+        distinct, at = np.unique(values, return_inverse=True)
+        shares = np.pad(np.bincount(at, weights) / weights.sum(), 1)
+        is_atom = shares[1:-1] > np.maximum(_ATOM, 2 * np.maximum(shares[:-2], shares[2:]))
+        is_rounded = 1 < len(distinct) and 2 * np.sum(~is_atom) < np.sum(~is_atom[at])
+        step = np.sort(np.diff(distinct))[len(distinct) // 10] if is_rounded else 0.0
+        return cls(distinct[is_atom & (len(distinct) > 1)], float(shares[1:-1] @ is_atom), float(step))
+
+
+NO_TIES = Ties(np.empty(0), 0.0, 0.0)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The agreed frame and design. Weights count in rows, and targets are in the frame's units."""
+
+    settings: Settings
+    frame: Frame
+    design: Design
+    sampler: Sampler
+    row_weight: float  # in the user's unit of weight
+    n_rows: float  # of all shards, roughly
+    ties: Ties
+
+    def chunks(self, shard: Shard, on_sample: bool = False) -> Iterator[Chunk]:
+        frame = self.frame
+        for chunk in [self.sampler.draw_weighted(shard, frame)] if on_sample else frame.chunks(shard):
+            if self.row_weight != 1:
+                chunk.weights[:] /= self.row_weight
+            yield chunk
+
+    def thinned(self, sample: Chunk) -> Chunk:
+        """Leave so few rows at atoms that they are a third of all. More would be an exact fit."""
+        share = self.ties.share
+        if len(self.ties.atoms) == 0 or share < 1 / 3:
+            return sample
+        is_atom = np.isin(sample.targets[:, 0], self.ties.atoms)
+        turns = np.floor(is_atom.cumsum() * max((1 - share) / share / 2, 0.01))
+        return sample.take(~is_atom | (np.diff(turns, prepend=-1) > 0))
+
+    def resolution(self, theta: Floats) -> float:
+        """Return the residual size that rounding alone explains. Below it, a fit is exact."""
+        base, per_slope = self._rounding
+        return base + float(np.abs(theta[1 : self.design.width]).dot(per_slope))
+
+    @cached_property
+    def _rounding(self) -> tuple[float, Floats]:
+        """The error of a typical target, and of a typical cell of each number."""
+        frame = self.frame
+        offsets = np.append(frame.target_center[0] / frame.target_scale[0], frame.center / frame.scale)
+        errors = 1e-10 + 2 * self.sampler.layout.precision * (1 + np.abs(offsets))
+        return float(errors[0]), errors[1:]

@@ -1,0 +1,179 @@
+"""The rounds on samples: each shard's own fit, and the vote between the candidates."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from quorumfit.contracts import Floats, Shard
+from quorumfit.models.frame import Chunk
+from quorumfit.models.glm.estimate import Estimate
+from quorumfit.models.glm.fusion import Estimates
+from quorumfit.models.glm.newton import NormalEquations
+from quorumfit.models.glm.problem import Problem
+from quorumfit.models.glm.search import high_breakdown_fit
+from quorumfit.models.glm.sums import MatrixSum, score_of
+from quorumfit.models.robust.cut import N_BINS, histogram
+from quorumfit.models.robust.leverage import Limits, Outskirts, Spread, central_rows
+from quorumfit.models.robust.vote import Ballot
+from quorumfit.models.screens import require, require_finite, require_gram
+from quorumfit.numerics.quantiles import sketch
+
+#: The candidates are these fused estimates, and so many of the shards' own and of their rivals.
+N_FUSED, _N_OWN_FITS, _N_RIVALS = 3, 8, 3
+_MOST_NEWTON_STEPS, _N_FITTED = 30, 40
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """One shard's fit."""
+
+    thetas: Floats  # (n_fits, n_predictors of all targets, n_terms): its estimate, then any rivals
+    gram: Floats  # of its inliers, per sampled row
+    totals: Floats  # (n_targets, n_statistics), per sampled row
+    scale: float
+    spread: Spread | None
+    n_sampled: int
+    density: float
+
+
+@dataclass(frozen=True)
+class Propose:
+    """Asks each shard for a `Proposal`."""
+
+    problem: Problem
+    ridge: Floats
+    n_shards: int
+    search_size: int  # rows on which to compare starts
+
+    def __call__(self, shard: Shard) -> Proposal:
+        problem, settings, design = self.problem, self.problem.settings, self.problem.design
+        sample, density = problem.sampler.draw(shard, problem.frame)
+        n_sampled, spread = len(sample.z), None
+        columns = [sample.targets[:, at:] for at in range(settings.n_targets)]
+        totals = np.array([settings.family.statistics(y).sum(axis=1) for y in columns])
+        if settings.max_outliers:
+            sample, spread = central_rows(sample, design, problem.frame.tied)
+        # The shards' penalties add up to the whole one, but a start from labels needs it all.
+        share = min(len(sample.z) / problem.n_rows, 1e12)
+        if len(sample.z) == 0:
+            thetas, gram, scale = np.zeros(self._shape), np.zeros((len(design),) * 2), 0.0
+        elif settings.is_numeric:
+            thetas, gram, scale = high_breakdown_fit(problem, sample, share * self.ridge, self.n_shards, self.search_size)
+        else:
+            equations = NormalEquations(design, settings.family, self.ridge * (1 if settings.refine else share))
+            fits = [self._plain_fit(equations, sample, at) for at in range(settings.n_targets)]
+            thetas, gram, scale = np.reshape(fits, self._shape), design.gram(sample, np.ones(len(sample.z))), 1.0
+        per_row = 1 / max(n_sampled, 1)
+        return Proposal(thetas, gram * per_row, totals * per_row, scale, spread, n_sampled, density)
+
+    @property
+    def _shape(self) -> tuple[int, int, int]:
+        settings = self.problem.settings
+        n_predictors = settings.n_targets * settings.family.n_predictors
+        return 3 if settings.is_numeric else 1, n_predictors, len(self.problem.design)
+
+    def _plain_fit(self, equations: NormalEquations, sample: Chunk, column: int) -> Floats:
+        """Return the maximum of the penalised likelihood, roughly if it is only a start."""
+        design, family, none = self.problem.design, equations.family, np.empty(0)
+        parameters = step = np.zeros(equations.n_slopes)
+        least, tolerance = np.inf, 2.0 if self.problem.settings.refine else 1e-10
+        for _ in range(_MOST_NEWTON_STEPS):
+            trial = parameters + step
+            eta = design.matvec(sample, trial.reshape(family.n_predictors, -1))
+            likelihood = family.likelihood(sample.targets[:, column:], eta, none)
+            if (loss := likelihood.loss.sum() + equations.cost(trial)) > least:
+                step = step / 2
+                continue
+            parameters, least, information = trial, loss, MatrixSum(design, family)
+            information.add(sample, likelihood.curvature, np.ones(len(sample.z)))
+            score = score_of(design, sample, family, likelihood.scores)
+            step = equations.step(parameters, score, information.total(), none)[0]
+            if step @ (score - equations.shrinkage(parameters)) < tolerance:
+                return parameters + step
+        return parameters
+
+    def screen(self, answer: Proposal, n_rows: int | None) -> None:
+        problem = self.problem
+        problem.sampler.screen(answer.density)
+        require(answer.n_sampled > 0 or not answer.density, "it claims weight without rows")
+        require_finite(answer.thetas, self._shape, "estimate")
+        require_finite(answer.totals, (problem.settings.n_targets, answer.totals.shape[1]), "totals")
+        require(np.abs(answer.thetas).max() < 1e140, "it is absurd")
+        require_gram(answer.gram, len(problem.design))
+        require(answer.gram[0, 0] <= 1 + 1e-9, "its Gram matrix counts too many rows")
+        require(0 <= answer.scale < np.inf, "its scale is impossible")
+        if problem.settings.max_outliers:
+            assert answer.spread is not None
+            answer.spread.screen(problem.design, answer.n_sampled)
+
+
+def candidates(estimates: Estimates, proposals: list[Proposal], fusion: str) -> Floats:
+    """Return the fused estimates, then some shards' own fits and rivals, from near to far."""
+    if len(proposals) == 1:
+        return proposals[0].thetas
+    median = estimates.median()
+    informed = estimates.informed_median(median)
+    order = np.argsort(estimates.distances(informed), kind="stable")
+    reached = np.cumsum(estimates.weights[order]) / estimates.weights.sum()
+
+    def spread(count: int) -> list[int]:
+        # Offsets that are no simple fraction never land on a boundary between equal shards.
+        shares = (np.arange(count) + 0.4142) / count
+        return list(dict.fromkeys(order[np.searchsorted(reached, shares)].tolist()))
+
+    own = [(j, proposals[j].thetas[0]) for j in spread(_N_OWN_FITS)]
+    own += [(j, theta) for j in spread(_N_RIVALS) for theta in proposals[j].thetas[2:]]
+    plain = median if fusion == "median" else estimates.mean()
+    fused = [informed, plain, estimates.pooled(estimates.bounded_weights, informed)]
+    return np.array(fused + [estimates.completed(j, theta, informed) for j, theta in own])
+
+
+@dataclass(frozen=True)
+class Opinion:
+    """What one shard's sample shows of the candidates, and of the rows' distances."""
+
+    ballot: Ballot
+    fitted: Floats  # (count, n_candidates): quantiles of their fitted values
+    outskirts: Outskirts
+    n_sampled: int
+
+
+@dataclass(frozen=True)
+class Vote:
+    """Asks each shard for an `Opinion`. Only rows within the limits vote."""
+
+    problem: Problem
+    candidates: Floats
+    limits: Limits
+    n_shards: int
+
+    def __call__(self, shard: Shard) -> Opinion:
+        problem, limits = self.problem, self.limits
+        sample, density = problem.sampler.draw(shard, problem.frame)
+        n_sampled, far = len(sample.z), limits.far_rows(problem.design, sample)
+        is_near = np.ones(n_sampled, dtype=bool)
+        is_near[far.rows] = False
+        voters = problem.thinned(sample.take(is_near) if len(far.rows) else sample)
+        density *= len(voters.z) / max(n_sampled, 1)
+        eta = problem.design.matvec(voters, self.candidates.reshape(-1, len(problem.design)))
+        ballot = Ballot.of(self._misses(voters, eta), density, self.n_shards)
+        fitted = sketch(np.sort(eta[: len(self.candidates)]).T, _N_FITTED)
+        return Opinion(ballot, fitted, limits.outskirts(problem.design, sample, far), n_sampled)
+
+    def _misses(self, sample: Chunk, eta: Floats) -> Floats:
+        """Return the size of each row's residual under each candidate."""
+        family, n_targets = self.problem.settings.family, self.problem.settings.n_targets
+        if self.problem.settings.is_numeric:
+            return family.residuals(sample.targets, eta)
+        etas = eta.reshape(len(self.candidates), n_targets, family.n_predictors, -1)
+        squares = np.zeros((len(self.candidates), len(sample.z)))
+        for at in range(n_targets):
+            is_label = family.statistics(sample.targets[:, at:])[:, None]
+            squares += np.square(is_label - family.probabilities(etas[:, at].swapaxes(0, 1))).sum(axis=0)
+        return np.sqrt(squares)
+
+    def screen(self, answer: Opinion, n_rows: int | None) -> None:
+        self.problem.sampler.screen(answer.ballot.density)
+        answer.ballot.screen(len(self.candidates), self.n_shards)
+        require_finite(answer.fitted, (min(len(answer.fitted), _N_FITTED), len(self.candidates)), "fitted values")
+        answer.outskirts.screen(self.limits, answer.n_sampled)

@@ -1,0 +1,272 @@
+"""The pass over a shard's rows that serves each refinement, and the closing audit."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from quorumfit.contracts import Flags, Floats, Shard, Tally
+from quorumfit.models.design import Design, mirror
+from quorumfit.models.frame import Chunk
+from quorumfit.models.glm.admission import Evidence, weigh_evidence
+from quorumfit.models.glm.estimate import Estimate, Judged
+from quorumfit.models.glm.family import Family, Likelihood
+from quorumfit.models.glm.problem import Problem
+from quorumfit.models.robust.leverage import FarRows, Limits
+from quorumfit.models.screens import require, require_finite, require_gram, require_tally, require_weight
+from quorumfit.models.tally import Tallier
+from quorumfit.numerics.quantiles import sketch
+
+_N_FITTED, _MOST_SORTED = 40, 5_000
+#: Most rows of a level lie within this many scales, unless it has over twice the usual noise.
+_CLOSE = 1.5
+
+
+def score_of(design: Design, chunk: Chunk, family: Family, scores: Floats) -> Floats:
+    """Return the sum over rows of their `scores` times the design, parameter by parameter."""
+    slopes = [design.rmatvec(chunk, one) for one in scores[: family.n_predictors]]
+    return np.concatenate([*slopes, scores[family.n_predictors :].sum(axis=1)])
+
+
+class MatrixSum:
+    """Adds up a matrix with a row and a column for each parameter, such as the information."""
+
+    def __init__(self, design: Design, family: Family) -> None:
+        self._design, self._last, self._n_extras = design, family.n_predictors, family.n_extras
+        self._blocks = np.zeros((self._last * (self._last + 1) // 2, len(design), len(design)))
+        self._border = np.zeros((self._n_extras, self._last * len(design) + self._n_extras))
+
+    def add(self, chunk: Chunk, entry: Callable[[int, int], Floats], weights: Floats) -> None:
+        """Add rows whose own matrix, by predictors and extras, has `entry(a, b)` for a ≥ b."""
+        design, last, blocks = self._design, self._last, iter(self._blocks)
+        for a in range(last):
+            for b in range(a + 1):
+                design.add_gram(chunk, weights * entry(a, b), next(blocks))
+        for j, row in enumerate(self._border):
+            sums = [design.rmatvec(chunk, weights * entry(last + j, b)) for b in range(last)]
+            sums.append(np.array([weights @ entry(last + j, last + k) for k in range(j + 1)]))
+            row[: last * len(design) + j + 1] += np.concatenate(sums)
+
+    def total(self) -> Floats:
+        if self._last == 1 and not self._n_extras:
+            return mirror(self._blocks[0])
+        size, blocks = len(self._design), iter(self._blocks)
+        lower = np.zeros((self._border.shape[1],) * 2)
+        for a in range(self._last):
+            for b in range(a + 1):
+                block = next(blocks) if a == b else mirror(next(blocks))
+                lower[a * size : (a + 1) * size, b * size : (b + 1) * size] = block
+        lower[self._last * size :] = self._border
+        return mirror(lower)
+
+
+@dataclass(frozen=True)
+class Sums:
+    """One shard's sums at one estimate. A row's weight includes the robust one."""
+
+    score: Floats
+    information: Floats | None
+    totals: Floats  # of the family's statistics
+    loss: float
+    weight: float
+    slope: float  # what the weight would be with ψ′ in place of ψ(u) / u
+    n_counted: float
+    squares: float  # of the rows' scores
+    variances: float  # what the variance function expects of those squares
+    fourth_powers: float  # of the scales
+    n_doubted: float  # the rows in long tails that do not count
+    table: Floats  # of the rows that are not far out, or have proved themselves
+    fitted: Floats  # quantiles, over the same rows
+    terms: Floats  # the design summed over the close rows, the other counted, the uncounted, the wild
+    calibration: Floats
+    evidence: Evidence | None
+    meat: Floats | None
+    excess: Floats | None  # what the information has beyond that with ψ′
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One shard's reply."""
+
+    sums: tuple[Sums, ...]
+    n_rows: int  # complete, with a positive weight
+    weight: float
+    n_seen: int
+    tally: Tally | None
+
+
+@dataclass(frozen=True)
+class Summarize:
+    """Asks each shard for its `Sums` at some estimates."""
+
+    problem: Problem
+    estimates: tuple[Estimate, ...]
+    limits: Limits
+    basis: Floats | None = None  # in which the numbers' score and information are summed
+    on_sample: bool = False
+    with_information: bool = True  # It is most of the cost.
+    entering: Flags | None = None  # the groups just admitted, whose rows need not fit yet
+    is_audit: bool = False
+    with_mask: bool = False
+
+    def __call__(self, shard: Shard) -> Summary:
+        design, tallier = self.problem.design, Tallier(self.with_mask)
+        adders = [_Adder(self, at) for at in range(len(self.estimates))]
+        n_rows, weight, n_seen = 0, 0.0, 0
+        for chunk in self.problem.chunks(shard, self.on_sample):
+            n_rows += int(np.count_nonzero(chunk.weights))
+            weight, n_seen = weight + float(chunk.weights.sum()), n_seen + len(chunk.z)
+            far, flags = self.limits.far_rows(design, chunk), np.zeros(len(chunk.z), dtype=bool)
+            rebased = chunk if self.basis is None else replace(chunk, z=chunk.z @ self.basis)
+            for estimate, adder in zip(self.estimates, adders, strict=True):
+                judged = estimate.judge(design, chunk, far, self.limits.is_normal)
+                adder.add(chunk, rebased, far, judged)
+                if self.is_audit and self.problem.settings.max_outliers:
+                    flags |= estimate.outlier_scores(judged) > estimate.weighting.cutoff
+            if self.is_audit:
+                tallier.add(chunk, flags)
+        tally = tallier.tally() if self.is_audit else None
+        return Summary(tuple(adder.total() for adder in adders), n_rows, weight, n_seen, tally)
+
+    def screen(self, answer: Summary, n_rows: int | None) -> None:
+        problem = self.problem
+        require_weight(answer.weight * problem.row_weight, answer.n_rows, n_rows, problem.sampler.layout)
+        require(answer.n_rows <= answer.n_seen, "it counts too many rows")
+        for estimate, sums in zip(self.estimates, answer.sums, strict=True):
+            self._screen_sums(estimate, sums, answer.weight * (1 + 1e-9))
+        if self.is_audit:
+            assert answer.tally is not None
+            require_tally(answer.tally, n_rows, self.with_mask)
+
+    def _screen_sums(self, estimate: Estimate, sums: Sums, weight: float) -> None:
+        size, table = len(estimate.parameters), sums.table
+        require_finite(sums.score, (size,), "score")
+        require_finite(sums.totals, (len(sums.totals),), "totals")
+        require_finite(sums.terms, (4, len(self.problem.design)), "totals")
+        require_finite(sums.fitted, (min(len(sums.fitted), _N_FITTED),), "fitted values")
+        require_finite(table, estimate.weighting.table_shape, "histogram")
+        require(table.min() >= 0 and table[0].sum() <= weight, "its histogram does not add up")
+        require(0 <= sums.n_counted <= weight, "it counts more rows than it has")
+        sizes = np.array([sums.loss, sums.weight, sums.squares, sums.variances, abs(sums.slope)])
+        require(sizes.min() >= 0 and sizes.max() < np.inf, "its sums are impossible")
+        # Cauchy and Schwarz bound the score of the intercept by the rows' squared scores.
+        require(sums.score[0] ** 2 <= weight * sums.squares * (1 + 1e-9), "its score is impossible")
+        has_excess = self.is_audit and estimate.weighting.slopes(np.empty(0)) is not None
+        wanted = (self.with_information, self.is_audit, has_excess)
+        for is_wanted, matrix in zip(wanted, (sums.information, sums.meat, sums.excess), strict=True):
+            require((matrix is not None) == is_wanted, "it is incomplete")
+            if matrix is not None:
+                require_gram(matrix, size, "information")
+        if sums.evidence is not None:
+            counts = (5, 5, 2, len(sums.totals))
+            for array, count in zip(vars(sums.evidence).values(), counts, strict=True):
+                require_finite(array, (count, self.limits.n_groups), "evidence")
+            require(sums.evidence.variances.min() >= 0, "it has a negative variance")
+
+
+class _Adder:
+    """Builds the `Sums` of one estimate, chunk by chunk."""
+
+    def __init__(self, question: Summarize, at: int) -> None:
+        self._question, self._at, self._estimate = question, at, question.estimates[at]
+        self._design = design = question.problem.design
+        family, is_audit = self._estimate.family, question.is_audit
+        has_excess = is_audit and self._estimate.weighting.slopes(np.empty(0)) is not None
+        self._matrices = [
+            MatrixSum(design, family) if is_wanted else None
+            for is_wanted in (question.with_information, is_audit, has_excess)
+        ]
+        self._score, self._scalars = np.zeros(len(self._estimate.parameters)), np.zeros(8)
+        self._totals = family.statistics(np.empty((0, question.problem.sampler.layout.n_targets))).sum(axis=1)
+        self._table = np.zeros(self._estimate.weighting.table_shape)
+        self._terms, self._fitted = np.zeros((4, len(design))), [np.empty(0)]
+        self._calibration = np.zeros((3, 3))
+        self._evidence: Evidence | None = None
+
+    def add(self, chunk: Chunk, rebased: Chunk, far: FarRows, judged: Judged) -> None:
+        family, weighting, rows = self._estimate.family, self._estimate.weighting, judged.rows
+        eligible, robust = chunk.weights, weighting.weights(rows, judged.allowed)
+        if len(judged.left_out):
+            eligible = eligible.copy()
+            eligible[judged.left_out] = 0
+        if len(far.rows):
+            self._add_evidence(chunk, far, judged, eligible, robust)
+        weights, counted = eligible * robust, eligible * (robust > 0)
+        likelihood = family.likelihood(rows.y, rows.eta, rows.extras)
+        pulls = likelihood.scores * weights
+        self._score += score_of(self._design, rebased, family, pulls)
+        self._totals += family.statistics(rows.y) @ weights
+        slopes, variances = weighting.slopes(robust), np.square(judged.scales)
+        self._scalars += (
+            weights @ likelihood.loss,
+            weights.sum(),
+            weights.sum() if slopes is None else eligible @ slopes,
+            counted.sum(),
+            np.vdot(pulls[: family.n_predictors], likelihood.scores[: family.n_predictors] * robust),
+            weights @ variances,
+            weights @ variances**2,
+            chunk.weights[far.tail_rows].sum() - eligible[far.tail_rows].sum(),
+        )
+        self._add_matrices(rebased, likelihood, eligible, robust, slopes)
+        weighting.tabulate(rows, judged.allowed, eligible, self._table)
+        if self._question.problem.settings.is_numeric:
+            self._calibration += weighting.calibration(rows, judged.allowed, weights)
+            stride = 1 if len(weights) <= _MOST_SORTED else len(weights) // 500
+            self._fitted.append(rows.eta[0, ::stride][counted[::stride] > 0])
+        if len(self._design.indicators):
+            others, wild = chunk.weights - counted, np.zeros(len(counted))
+            at = far.rows[far.groups < self._design.width - 1]
+            wild[at], others[at] = others[at], 0
+            close = counted
+            if self._question.problem.settings.is_numeric:
+                close = counted * (weighting.outlyingness(rows, judged.allowed) < _CLOSE)
+            for sums, part in zip(self._terms, (close, counted - close, others, wild), strict=True):
+                sums += self._design.rmatvec(chunk, part) if part.any() else 0
+
+    def _add_evidence(
+        self, chunk: Chunk, far: FarRows, judged: Judged, eligible: Floats, robust: Floats
+    ) -> None:
+        """Add what the far rows show, and give their weights to those that are entering."""
+        question: Any = self._question
+        evidence, follow = weigh_evidence(self._estimate, judged, far, chunk.weights, question.limits.n_groups)
+        self._evidence = evidence if self._evidence is None else self._evidence + evidence
+        if question.entering is not None:
+            rows = far.rows[question.entering[far.groups] & follow]
+            eligible[rows] = chunk.weights[rows]
+            if question.problem.settings.is_numeric:
+                robust[rows] = 1
+
+    def _add_matrices(
+        self,
+        chunk: Chunk,
+        likelihood: Likelihood,
+        eligible: Floats,
+        robust: Floats,
+        slopes: Floats | None,
+    ) -> None:
+        information, meat, excess = self._matrices
+        scores = likelihood.scores
+        if information:
+            information.add(chunk, likelihood.curvature, eligible * robust)
+        if meat:
+            meat.add(chunk, lambda a, b: scores[a] * scores[b], eligible * robust**2)
+        if excess and slopes is not None:
+            excess.add(chunk, likelihood.curvature, eligible * (robust - slopes).clip(0))
+
+    def total(self) -> Sums:
+        information, meat, excess = (one and one.total() for one in self._matrices)
+        fitted = sketch(np.sort(np.concatenate(self._fitted)), _N_FITTED)
+        return Sums(
+            self._score,
+            information,
+            self._totals,
+            *self._scalars.tolist(),
+            self._table,
+            fitted,
+            self._terms,
+            self._calibration,
+            self._evidence,
+            meat,
+            excess,
+        )

@@ -1,0 +1,197 @@
+"""How rows are weighted and scored around an estimate: by their residuals, or by their labels."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from quorumfit.contracts import Flags, Floats
+from quorumfit.models.design import Design
+from quorumfit.models.frame import Chunk
+from quorumfit.models.glm.multinomial import Multinomial
+from quorumfit.models.glm.problem import NO_TIES, Ties
+from quorumfit.models.robust.residuals import Residuals, VarianceFunction
+from quorumfit.numerics.histograms import N_BINS, count_residuals
+
+import os, json
+P = dict(K=6, R=3, L=7) | json.loads(os.environ.get("P", "{}"))
+#: Past this leverage, a billion scales out, a row is wild and its rounding excuses no more.
+_FARTHEST_ROUNDING = 1e18
+#: Log odds x fall in bins of x / (|x| + 4), which are a tenth wide near zero and cover any x.
+N_LOGITS, _KNEE = 80, 4.0
+_PLACES = (np.arange(N_LOGITS) + 0.5) * 2 / N_LOGITS - 1
+LOGITS = _KNEE * _PLACES / (1 - np.abs(_PLACES))
+
+
+class Rows(NamedTuple):
+    """Some rows' targets, and what an estimate predicts of them."""
+
+    family: Any
+    y: Floats
+    eta: Floats
+    extras: Floats
+    leverage: Floats
+    ratios: Floats | None  # of each row's noise to that of other levels
+
+    def moved(self, shifts: Floats) -> "Rows":
+        return self._replace(eta=self.eta + shifts)
+
+
+@dataclass(frozen=True)
+class ResidualWeighting:
+    """Counts a row in full up to a cutoff or, given a tuning constant, by Tukey's biweight."""
+
+    variance: VarianceFunction
+    cutoff: float
+    tuning: float = np.inf
+    resolution: float = 0.0  # the rounding error of a residual at the centre
+    strata: Floats | None = None  # the fitted values by which residuals are counted
+    ties: Ties = NO_TIES
+    log_ratios: Floats | None = None  # of the noise, by term, where some levels have far more
+
+    def level_ratios(self, design: Design, chunk: Chunk) -> Floats | None:
+        if self.log_ratios is None:
+            return None
+        logs = design.matvec(chunk, self.log_ratios[None])[0]
+        return np.exp(logs.clip(0, np.abs(self.log_ratios[1:]).max()))
+
+    def scales(self, rows: Rows) -> Floats:
+        fitted = rows.eta[0]
+        if self.variance.is_constant:
+            scales = self.variance(fitted)
+        else:
+            # A wrong cell can make a fitted value large, and must not be excused by that.
+            scales = self.variance(np.minimum(fitted, np.maximum(rows.family.linearized(rows.y), self.variance.fitted[-1])))
+        if rows.ratios is not None:
+            scales *= rows.ratios
+        if self.resolution > 1e-9 * self.variance.scales.min():
+            leverage = np.fmin(rows.leverage, _FARTHEST_ROUNDING)
+            scales = np.maximum(scales, self.resolution * np.sqrt(1 + leverage))
+        return scales
+
+    def outlyingness(self, rows: Rows, scales: Floats) -> Floats:
+        return np.abs(rows.family.residuals(rows.y, rows.eta[0])) / scales
+
+    def weights(self, rows: Rows, scales: Floats) -> Floats:
+        sizes = self.outlyingness(rows, scales)
+        if self.tuning == np.inf:
+            return (sizes <= self.cutoff).astype(np.float64)
+        return np.square(1 - np.square(np.minimum(sizes / self.tuning, 1)))
+
+    @property
+    def tolerance(self) -> float:
+        """How far a group of rows may miss, in scales, and still be no error."""
+        return self.cutoff
+
+    def proves(self, far: Rows, near: Rows) -> Flags:
+        """Flag the rows that would be outliers if they lay near, and are closer where they lie."""
+        scales = self.scales(near)
+        without = self.outlyingness(near, scales)
+        return (without > self.cutoff) & (without > self.outlyingness(far, scales))
+
+    def doubts(self, far: Rows, near: Rows, margins: Floats) -> Floats:
+        """Return a value above one for the rows that miss widely, and only for lying far out."""
+        scales = self.scales(near)
+        # A target at an atom follows no cell, so only a miss past the cutoff speaks against one.
+        wide = np.where(np.isin(far.y[:, 0], self.ties.atoms), max(self.cutoff, P["K"]), P["K"]) if len(self.ties.atoms) else P["K"]
+        return self.outlyingness(far, scales) / np.maximum(wide + margins / scales, P["R"] * self.outlyingness(near, scales))
+
+    def slopes(self, weights: Floats) -> Floats | None:
+        """Return ψ′ of the rows that have these `weights`, if it is not the weights themselves."""
+        return None if self.tuning == np.inf else 5 * weights - 4 * np.sqrt(weights)
+
+    @property
+    def table_shape(self) -> tuple[int, ...]:
+        assert self.strata is not None
+        return 1 + bool(len(self.ties.atoms)), len(self.strata), 2, N_BINS
+
+    def tabulate(self, rows: Rows, scales: Floats, weights: Floats, table: Floats) -> None:
+        """Add the residuals to a histogram. Those of atoms have a second one."""
+        assert self.strata is not None
+        residuals, edges = rows.family.residuals(rows.y, rows.eta[0]), _between(self.strata)
+        parts = [weights]
+        if len(table) > 1:
+            at_atom = weights * np.isin(rows.y[:, 0], self.ties.atoms)
+            parts = [weights - at_atom, at_atom]
+        for part, counts in zip(parts, table, strict=True):
+            count_residuals(residuals, scales, part, rows.eta[0], edges, self.ties.step, counts)
+
+    def calibration(self, rows: Rows, scales: Floats, weights: Floats) -> Floats:
+        """Return the sums of squares and products of 1, the fitted value and the residual.
+
+        All are in scales, so that a shard's few largest rows do not speak for it.
+        """
+        curvature = rows.family.likelihood(rows.y, rows.eta, rows.extras).curvature(0, 0)
+        root = np.sqrt(curvature)
+        columns = np.array([root, root * rows.eta[0], rows.family.residuals(rows.y, rows.eta[0])])
+        columns *= np.sqrt(weights) / scales
+        return columns @ columns.T
+
+    def residuals(self, table: Floats) -> Residuals:
+        assert self.strata is not None
+        return Residuals(table, self.strata, self.variance(self.strata))
+
+
+def _between(values: Floats) -> Floats:
+    return values[:-1] / 2 + values[1:] / 2
+
+
+@dataclass(frozen=True)
+class LabelWeighting:
+    """Counts every label. A row's score is the chance that its label is wrong."""
+
+    class_weights: Floats
+    least_noise: float  # labels are scored as if this share were of each class at random
+    cutoff: float = 0.5
+    tolerance: float = 4.0  # in the log odds
+
+    def level_ratios(self, design: Design, chunk: Chunk) -> None:
+        return None
+
+    def scales(self, rows: Rows) -> Floats:
+        return np.ones(len(rows.y))
+
+    def outlyingness(self, rows: Rows, scales: Floats) -> Floats:
+        family: Multinomial = rows.family
+        labels = rows.y[:, 0].astype(np.intp)
+        p = family.probabilities(rows.eta)[labels, np.arange(len(labels))]
+        noise = np.full(family.n_classes, self.least_noise)
+        noise = np.maximum(noise, rows.extras) if len(rows.extras) else noise
+        own = noise[labels]
+        return own * (1 - p) / (max(1 - noise.sum(), 0) * p + own)
+
+    def weights(self, rows: Rows, scales: Floats) -> Floats:
+        if (self.class_weights == 1).all():
+            return scales
+        return self.class_weights[rows.y[:, 0].astype(np.intp)]
+
+    def proves(self, far: Rows, near: Rows) -> Flags:
+        """One label proves nothing."""
+        return np.zeros(len(far.y), dtype=bool)
+
+    def doubts(self, far: Rows, near: Rows, margins: Floats) -> Floats:
+        """Return a value above one for the labels that are absurd, and only for lying far out."""
+        there, here = (rows.family.likelihood(rows.y, rows.eta, rows.extras).loss for rows in (far, near))
+        return (there - here) / (P["L"] + margins)
+
+    def slopes(self, weights: Floats) -> None:
+        return None
+
+    @property
+    def table_shape(self) -> tuple[int, ...]:
+        n_classes = len(self.class_weights)
+        return n_classes if n_classes > 2 else 1, N_LOGITS, 2
+
+    def tabulate(self, rows: Rows, scales: Floats, weights: Floats, table: Floats) -> None:
+        """Count, by the log odds of each class, the rows without its label and those with it."""
+        logits, first = rows.eta, 1
+        if len(table) > 1:
+            p = rows.family.probabilities(rows.eta)
+            logits, first = np.log(p / (1 - p + 1e-30)), 0
+        for label, (counts, own) in enumerate(zip(table, logits, strict=True), start=first):
+            bins = ((own / (np.abs(own) + _KNEE) + 1) * (N_LOGITS / 2 - 1e-9)).astype(np.intp)
+            cells = 2 * bins + (rows.y[:, 0] == label)
+            counts += np.bincount(cells, weights, counts.size).reshape(counts.shape)
+
+
+Weighting = ResidualWeighting | LabelWeighting

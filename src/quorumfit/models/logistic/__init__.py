@@ -1,1 +1,0 @@
-"""Logistic regression in which some labels are wrong, and some shards poisoned."""

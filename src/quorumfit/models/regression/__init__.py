@@ -1,1 +1,0 @@
-"""Robust linear regression: S-estimates on the shards, then a pooled biweight M-estimate."""

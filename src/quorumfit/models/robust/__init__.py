@@ -1,0 +1,1 @@
+"""The rules that decide what is set aside. Each is written once, and knows no family."""

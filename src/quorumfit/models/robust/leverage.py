@@ -1,0 +1,277 @@
+"""Which rows lie far out in their features. They count only once their targets vouch for them.
+
+A far row belongs to one *group*: that of its wildest cell, else that of a cluster, else that of
+the rows whose Mahalanobis distance is too large.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import chdtri
+
+from quorumfit.contracts import Flags, Floats, Ints
+from quorumfit.models.design import Design
+from quorumfit.models.frame import Chunk
+from quorumfit.models.robust.clusters import HALFWAY, MOST_CLUSTERS, agreed_axes, has_valley, valley_counts, without_clusters
+from quorumfit.models.robust.cut import CELLS, DISTANCES, N_BINS, RARE_CELLS, cut, histogram, quantile, within
+from quorumfit.models.screens import require, require_finite
+from quorumfit.numerics.far_cells import IN_A_TAIL, find_far_cells
+from quorumfit.numerics.histograms import count_cells
+from quorumfit.numerics.quantiles import middle, weighted_median
+
+#: Added to the correlations, so that a nearly exact relation between columns makes no row far.
+_LEAST_VARIANCE = 1e-4
+#: Of a column's cells that differ from its centre, at least this share is honest.
+_LEAST_HONEST, _RARE = 0.25, 0.1
+#: No normal cell lies this many scales out.
+TAIL = 5.0
+
+
+class FarRows(NamedTuple):
+    """The rows of a chunk that lie past a limit."""
+
+    rows: Ints
+    groups: Ints
+    excess: Floats  # over the limit, as a ratio
+    outward: Floats  # (n_rows, 1 + n_numbers): the part of each row that makes it far
+    tail_rows: Ints  # within the limits, but with a cell in a long tail
+    tail_outward: Floats
+
+
+@dataclass(frozen=True)
+class Limits:
+    """How far out a row may lie. The groups are numbered: cells, clusters, then the distance."""
+
+    cells: Floats  # from each column's centre
+    tail: float  # a cell beyond this counts only until its target contradicts it
+    axes: Floats  # (n_clusters, n_terms)
+    directions: Floats  # (n_clusters, 1 + n_numbers), from the other rows to each cluster
+    mean: Floats  # (1 + n_numbers,)
+    whitener: Floats  # (1 + n_numbers, rank)
+    distance: float
+    exempt: Floats  # an axis of the levels whose rows all lie far out, and are none the worse
+    is_normal: bool = False  # the features of the near rows
+
+    @classmethod
+    def none(cls, design: Design) -> "Limits":
+        """Return limits that every row passes."""
+        width, n_terms = design.width, len(design)
+        clusters = np.empty((0, n_terms)), np.empty((0, width))
+        ellipsoid = design.middle, np.empty((width, 0)), np.inf
+        return cls(np.full(width - 1, np.inf), np.inf, *clusters, *ellipsoid, np.zeros(n_terms))
+
+    @property
+    def n_groups(self) -> int:
+        return len(self.cells) + len(self.axes) + 1
+
+    def distances(self, z: Floats) -> Floats:
+        """Return Mahalanobis distances, as multiples of a typical one."""
+        white = z @ self.whitener
+        white -= self.mean @ self.whitener
+        return np.sqrt(np.einsum("ij,ij->i", white, white))
+
+    def far_rows(self, design: Design, chunk: Chunk) -> FarRows:
+        z, n_cells = chunk.z, len(self.cells)
+        groups, excess = np.empty(len(z), np.intp), np.empty(len(z))
+        find_far_cells(z, chunk.leverage, design.middle, self.cells.copy(), self.tail, groups, excess)
+        along = design.matvec(chunk, self.axes) if len(self.axes) else np.empty((0, len(z)))
+        for group, position in enumerate(along, start=n_cells):
+            rows = np.flatnonzero((position > HALFWAY) & (groups < 0) & (chunk.leverage >= 0))
+            groups[rows], excess[rows] = group, position[rows] / HALFWAY
+        if self.distance < np.inf:
+            rows = np.flatnonzero((chunk.leverage > self._safe_leverage(design)) & (groups < 0))
+            ratios = self.distances(z.take(rows, axis=0)) / self.distance
+            groups[rows[ratios > 1]], excess[rows] = self.n_groups - 1, ratios
+        if self.exempt.any():
+            groups[(groups >= n_cells) & (design.matvec(chunk, self.exempt[None])[0] > HALFWAY)] = -1
+        rows = np.flatnonzero(groups >= 0)
+        groups, excess, tail_rows = groups[rows], excess[rows], np.flatnonzero(groups == IN_A_TAIL)
+        outward = self._outward(design, z.take(rows, axis=0), groups, excess)
+        tail_outward = _cells_past(z.take(tail_rows, axis=0), design, self.tail)
+        return FarRows(rows, groups, excess, outward, tail_rows, tail_outward)
+
+    def _outward(self, design: Design, z: Floats, groups: Ints, excess: Floats) -> Floats:
+        if len(z) == 0:
+            return z
+        n_cells = len(self.cells)
+        wild = np.flatnonzero(groups < n_cells)
+        cells = _cells_past(z[wild], design, np.append(0, self.cells))
+        z -= self.mean
+        z *= self.whitener.any(axis=1)
+        z[wild] = cells
+        for group, direction in enumerate(self.directions, start=n_cells):
+            z[groups == group] = np.outer(HALFWAY * excess[groups == group], direction)
+        return z
+
+    def _safe_leverage(self, design: Design) -> float:
+        """Return the leverage below which no distance is too large, and none need be computed."""
+        off_center = np.linalg.norm((self.mean - design.middle) @ self.whitener)
+        return max((self.distance - off_center) / self._stretch, 0) ** 2
+
+    @cached_property
+    def _stretch(self) -> float:
+        return float(np.linalg.norm(self.whitener, 2))
+
+    def admitting(self, groups: Flags) -> "Limits":
+        """Return the limits without those of some groups."""
+        cells, stay = groups[: len(self.cells)], ~groups[len(self.cells) : -1]
+        return replace(
+            self,
+            cells=np.where(cells, np.inf, self.cells),
+            axes=self.axes[stay],
+            directions=self.directions[stay],
+            distance=np.inf if groups[-1] else self.distance,
+        )
+
+    def outskirts(self, design: Design, sample: Chunk, far: FarRows) -> "Outskirts":
+        has_distance = np.ones(len(sample.z), dtype=bool)
+        has_distance[far.rows] = far.groups == self.n_groups - 1
+        along = design.matvec(sample, self.axes) if len(self.axes) else np.empty((0, 0))
+        distances = histogram(self.distances(sample.z)[has_distance])
+        return Outskirts(distances, np.array([valley_counts(one) for one in along], float).reshape(-1, 2))
+
+    def confirmed(self, seen: list["Outskirts"], weights: Floats, max_outliers: float) -> "Limits":
+        """Keep the clusters, and the limit of the distance, at which all samples show a gap."""
+        counts = weights @ [one.distances for one in seen]
+        between, members = np.tensordot(weights, [one.valleys for one in seen], 1).T
+        limit, has_collapsed = cut(counts, DISTANCES, 1 - max_outliers)
+        no_gaps = np.concatenate([np.zeros(len(self.cells), bool), ~has_valley(between, members, counts.sum() + members), [not has_collapsed]])
+        is_normal = _are_normal(counts * within(limit), self.whitener.shape[1])
+        return replace(self, distance=limit, is_normal=is_normal).admitting(no_gaps)
+
+
+@dataclass(frozen=True)
+class Outskirts:
+    """What one shard's sample shows of the agreed limits."""
+
+    distances: Floats  # a histogram
+    valleys: Floats  # (n_clusters, 2)
+
+    def screen(self, limits: Limits, n_sampled: int) -> None:
+        require_finite(self.distances, (N_BINS,), "histogram")
+        require_finite(self.valleys, (len(limits.axes), 2), "histogram")
+        counts = np.append(self.valleys, [self.distances.sum(), self.distances.min()])
+        require(counts.min() >= 0 and counts.max() <= 1.001 * n_sampled, "its counts do not add up")
+
+
+def _are_normal(distances: Floats, rank: int) -> bool:
+    """Say whether a histogram of distances has the tail that normal features would give it."""
+    if not rank or not distances.any():
+        return False
+    ratio = quantile(distances, 0.98) / quantile(distances, 0.5)
+    normal = np.sqrt(chdtri(rank, 0.02) / chdtri(rank, 0.5))
+    return bool(abs(np.log(ratio / normal)) < 0.08 + 4 / np.sqrt(rank * distances.sum()))
+
+
+def _cells_past(z: Floats, design: Design, limits: Floats | float) -> Floats:
+    """Keep, in place, only the cells' offsets that are past their limits."""
+    if len(z):
+        z -= design.middle
+        z *= np.abs(z) > limits
+    return z
+
+
+@dataclass(frozen=True)
+class Spread:
+    """What one shard's sample shows of how far out rows lie."""
+
+    cells: NDArray[np.float32]  # (n_numbers, N_BINS): each column's histogram
+    mean: Floats  # of the terms, clusters included
+    axes: Floats
+
+    def screen(self, design: Design, n_sampled: int) -> None:
+        require(self.cells.shape == (design.width - 1, N_BINS), "its histograms are misshapen")
+        adds_up = self.cells.sum(axis=1).max(initial=0) <= 1.001 * n_sampled
+        require(adds_up and self.cells.min(initial=0) >= 0, "its histograms do not add up")
+        require_finite(self.mean, (len(design),), "mean")
+        require_finite(self.axes, (min(len(self.axes), MOST_CLUSTERS), len(design)), "clusters")
+        largest = max(np.abs(self.mean).max(), np.abs(self.axes).max(initial=0))
+        require(largest < 1e40, "its clusters are absurd")
+
+
+def central_rows(sample: Chunk, design: Design, tied: Flags) -> tuple[Chunk, Spread]:
+    """Return the rows from which a start is safe, and what the sample shows of the others.
+
+    No evidence is needed to leave a row out of the start, so the limits are the normal's.
+    """
+    counts = np.zeros((len(tied), N_BINS))
+    count_cells(np.ascontiguousarray(sample.z[:, 1:]), design.middle[1:].copy(), counts)
+    mean = np.zeros(len(design))
+    if len(sample.z):
+        squares = np.square(np.subtract(sample.z, design.middle, order="F"))
+        for_sum, for_peak = _normal_limits(max(len(tied), 1))
+        sample = sample.take(_usual(sample.leverage, *for_sum) & _usual(squares.max(1), *for_peak))
+        mean = design.rmatvec(sample, np.full(len(sample.z), 1 / max(len(sample.z), 1)))
+    # A few wild cells leave an even dummy short of a tie, and its ones are still no cluster.
+    measured = ~tied & (3 * (sample.z == design.middle).sum(axis=0)[1:] <= len(sample.z))
+    sample, axes = without_clusters(sample, design, measured)
+    return sample, Spread(counts.astype(np.float32), mean, axes)
+
+
+def _usual(squares: Floats, rare: float, median: float) -> Flags:
+    """Flag the squares within twice the normal's `rare` one, or more if the typical one is more."""
+    return squares <= 2 * rare * max(1, middle(np.sort(squares)) / median)
+
+
+@cache
+def _normal_limits(n_numbers: int) -> tuple[list[float], list[float]]:
+    """Return the 99.9% and 50% points of a normal row's sum of squares, and of its largest."""
+    shares = np.array([1 - 1e-3, 0.5])
+    return chdtri(n_numbers, 1 - shares).tolist(), chdtri(1, 1 - shares ** (1 / n_numbers)).tolist()
+
+
+def agreed_limits(
+    design: Design,
+    tied: Flags,
+    spreads: list[Spread],
+    weights: Floats,
+    n_sampled: Floats,
+    gram: Floats,
+    max_outliers: float,
+) -> Limits:
+    """Pool the samples, each times its weight. `gram` is that of the rows that the shards fitted.
+
+    The limit of the distance is the normal's, until `with_distances` has a histogram to go by.
+    """
+    counts = sum(w * one.cells.astype(np.float64) for w, one in zip(weights, spreads, strict=True))
+    weights = weights * n_sampled
+    cells = np.array([_cell_limit(one, weights.sum(), max_outliers) for one in counts])
+    gram = gram / max(gram[0, 0], 1e-300)
+    covariance = gram[: design.width] - np.outer(gram[0, : design.width], gram[0])
+    axes = np.concatenate([one.axes for one in spreads])
+    if len(axes):
+        # A shard that is itself far out must not move the mean by more than its rows move a count.
+        means = np.array([one.mean for one in spreads])
+        typical, most = weighted_median(means, weights), np.sqrt(2 * _normal_limits(len(tied))[0][0])
+        mean = weights @ means.clip(typical - most, typical + most) / weights.sum()
+        axes = agreed_axes(axes, np.repeat(weights, [len(one.axes) for one in spreads]), mean, gram)
+    directions = axes @ covariance.T
+    directions /= np.maximum((directions * axes[:, : design.width]).sum(axis=1), 1e-300)[:, None]
+    whitener = _whitener(covariance[:, : design.width], tied)
+    rank = whitener.shape[1]
+    distance = np.sqrt(2 * _normal_limits(rank)[0][0] / rank) if rank else np.inf
+    ellipsoid = gram[0, : design.width].copy(), whitener, float(distance)
+    return Limits(cells, TAIL, axes, directions, *ellipsoid, np.zeros(len(design)))
+
+
+def _cell_limit(counts: Floats, n_rows: float, max_outliers: float) -> float:
+    if (n_varying := counts.sum()) == 0:
+        return np.inf
+    # Setting honest rows aside does more harm the more they are, so many need the wider gap.
+    rules = (CELLS, max_outliers), (RARE_CELLS, min(max_outliers, _RARE))
+    return min(cut(counts, gap, max(1 - share * n_rows / n_varying, _LEAST_HONEST))[0] for gap, share in rules)
+
+
+def _whitener(covariance: Floats, tied: Flags) -> Floats:
+    """Whiten the columns that are not tied, so that a typical row has a length of one."""
+    measured = np.flatnonzero(np.append(False, ~tied) & (covariance.diagonal() > 1e-12))
+    whitener = np.zeros((len(covariance), len(measured)))
+    deviations = np.sqrt(covariance.diagonal()[measured])
+    correlations = covariance[np.ix_(measured, measured)] / np.outer(deviations, deviations)
+    variances, axes = np.linalg.eigh(correlations)
+    lengths = np.sqrt((variances.clip(0) + _LEAST_VARIANCE) * len(measured))
+    whitener[measured] = axes / deviations[:, None] / lengths
+    return whitener

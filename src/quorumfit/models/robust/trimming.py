@@ -1,0 +1,71 @@
+"""Whether to trim a tail that leaves no gap.
+
+An honest tail must count, or the fit would find the mode and not the mean. So the biweight's fit is
+taken only where the tail is shown to be error. The limits below gave the fewest wrong fits on the
+benchmarks' real tables, at 250 rows and whole, among those that catch textbook outliers.
+"""
+
+import numpy as np
+from scipy.special import betainc, comb
+
+from quorumfit.models.robust.cut import SIZES, quantile, within
+from quorumfit.models.robust.majority import Majority
+from quorumfit.models.robust.residuals import Residuals, VarianceFunction
+
+#: In scales: the core, the shoulder from there, and where a tail is counted.
+_CORE, _SHOULDER, _TAIL = 2.5, 4.5, 3.0
+_CORE_KURTOSIS = 2.62  # of the normal, within the core
+#: The share of the rows that lie in each tail of a balanced one.
+_BALANCED = 0.025
+#: The plain fit has been pulled if the biweight's typical residual is below this share of its own.
+_PULLED = 0.75
+
+
+def should_trim(tight: Residuals, plain: Residuals, n_cut: float, majority: Majority) -> bool:
+    """Compare the residuals of the biweight with those of the plain fit, which cut `n_cut` rows.
+
+    Few rows cannot show the shape of a tail, so there the burden of proof turns round.
+    """
+    if n_cut > 0.5:
+        tight = tight.below(quantile(tight.sizes, 1 - n_cut / tight.n_rows))
+    has_few_rows = majority.has_few_rows
+    if not (_saves_enough(tight, plain, majority.n_free) if has_few_rows else tight.has_long_tail()):
+        return False
+    # An honest tail thins out quickly past the shoulder, and errors are spread widely.
+    beyond = tight.sizes @ (1 - within(_SHOULDER))
+    spread = beyond / max(tight.sizes @ (within(_SHOULDER) - within(_CORE)), 1e-9)
+    if (has_few_rows or spread > 0.3) and has_normal_core(tight):
+        return True
+    # A bad join, or a mirrored model, errs to both sides. Honest skew has one long side.
+    lesser = (tight.counts.sum(axis=0) @ (1 - within(_TAIL))).min()
+    if spread > 0.5 and lesser > _BALANCED * tight.n_rows + 0.1 * np.sqrt(tight.n_rows):
+        return True
+    unit = VarianceFunction.constant(float(np.median(tight.scales)))
+    ours, theirs = (quantile(one.in_scales(unit).sizes, 0.5) for one in (tight, plain))
+    return bool(spread > 1 and ours < _PULLED * theirs)
+
+
+def _saves_enough(tight: Residuals, plain: Residuals, n_free: float) -> bool:
+    """Say whether trimming lowers the sum of squares by more than the best choice of rows would.
+
+    This is the F test for outliers, with Bonferroni's allowance for all sets of as many rows.
+    """
+    core = tight.below(_CORE)
+    n_rows, n_out = round(plain.n_rows), round(plain.n_rows - core.n_rows)
+    if n_out < 1 or (spare := n_rows - n_out - n_free) < 1:
+        return False
+    kept, whole = (one.scales**2 @ one.counts.sum(axis=1) @ SIZES**2 for one in (core, plain))
+    chance = comb(n_rows, n_out) * betainc(spare / 2, n_out / 2, min(kept / whole, 1))
+    return bool(chance < (0.3 if n_rows >= 3 * n_free else 0.01))
+
+
+def has_normal_core(residuals: Residuals) -> bool:
+    """Say whether small residuals are normal and of one variance, as far as their number tells."""
+    counts, values = (residuals.counts.sum(axis=0) * within(_CORE)).ravel(), np.append(-SIZES, SIZES)
+    if np.ptp(residuals.scales) > 0 or (n_rows := counts.sum()) < 1:
+        return False
+    offsets = values - counts @ values / n_rows
+    second, third, fourth = (counts @ offsets**power / n_rows for power in (2, 3, 4))
+    error = 1 / np.sqrt(n_rows)
+    is_symmetric = abs(third) < (0.04 + 3 * error) * second**1.5
+    return bool(is_symmetric and fourth < (_CORE_KURTOSIS + 0.13 + 7 * error) * second**2)

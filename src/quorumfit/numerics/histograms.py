@@ -1,0 +1,142 @@
+"""Histograms of the logarithms of sizes, and the point at which their tail stops thinning."""
+
+import numpy as np
+
+from quorumfit.contracts import Floats
+from quorumfit.numerics.compiling import kernel
+
+#: Bins of the logarithm, from e⁻⁴ to e¹² typical sizes. The outer two take all that lies beyond.
+BIN, LOWEST, N_BINS = 0.1, -4.0, 160
+#: The hazard rate is estimated from at least this many rows, which gives it an error of a quarter.
+_ROWS_FOR_A_RATE, _RATE_BINS = 20, 5
+#: A deviance that chance exceeds about once in a thousand tails.
+_SIGNIFICANT = 13.8
+#: Sub-points over which a rounded value is spread.
+_N_BLURS = 4
+
+
+@kernel(error_model="numpy")
+def _add(size: float, weight: float, counts: Floats) -> None:
+    """Share a row between the two nearest bins, so that counts are continuous in the data."""
+    place = min(max((np.log(size + 1e-300) - LOWEST) / BIN - 0.5, 0.0), N_BINS - 1.000001)
+    lower = np.uintp(place)
+    counts[lower] += weight * (1 - (place - lower))
+    counts[lower + np.uintp(1)] += weight * (place - lower)
+
+
+@kernel(error_model="numpy")
+def count_cells(cells: Floats, center: Floats, counts: Floats) -> None:
+    """Add each column's distances from its centre to a row of `counts`. Zeros are left out."""
+    for i in range(len(cells)):
+        for j in range(len(center)):
+            if cells[i, j] != center[j]:
+                _add(abs(cells[i, j] - center[j]), 1.0, counts[j])
+
+
+@kernel(error_model="numpy")
+def count_residuals(
+    residuals: Floats,
+    scales: Floats,
+    weights: Floats,
+    fitted: Floats,
+    edges: Floats,
+    step: float,
+    counts: Floats,
+) -> None:
+    """Add residuals, in their scales, to `counts[stratum of the fitted value, is positive]`.
+
+    A target that was rounded to a `step` is spread over it, or its tail would be all gaps.
+    """
+    for i in range(len(residuals)):
+        if weights[i] > 0:
+            stratum = 0
+            for edge in edges:
+                stratum += fitted[i] > edge
+            n_blurs = _N_BLURS if step > BIN * scales[i] else 1
+            for blur in range(n_blurs):
+                size = (residuals[i] + step * ((blur + 0.5) / n_blurs - 0.5)) / scales[i]
+                _add(abs(size), weights[i] / n_blurs, counts[stratum, np.intp(size > 0)])
+
+
+@kernel(error_model="numpy")
+def find_collapse(counts: Floats, keep: float, width: int, drop: float) -> tuple[float, bool]:
+    """Return the place, in bins, at which honest sizes end, and whether any row lies past it.
+
+    That is in the first window, `width` bins or more wide and past the share `keep` of the rows,
+    whose hazard rate is significantly below `drop` times the highest rate before it. Each row of
+    `counts` is a tail with a rate of its own, or the end of a short one would pass for a collapse.
+    """
+    n_tails, end = len(counts), 0
+    seen, exposed = np.zeros((n_tails, N_BINS + 1)), np.zeros((n_tails, N_BINS + 1))
+    rates, both, total = np.zeros(n_tails), np.zeros(N_BINS), 0.0
+    for t in range(n_tails):
+        for b in range(N_BINS):
+            seen[t, b + 1], both[b] = seen[t, b] + counts[t, b], both[b] + counts[t, b]
+            end = max(end, b + 1) if counts[t, b] > 1e-9 else end
+        for b in range(N_BINS):
+            exposed[t, b + 1] = exposed[t, b] + seen[t, N_BINS] - seen[t, b] - counts[t, b] / 2
+        total += seen[t, N_BINS]
+    passed = rate = 0.0
+    for b in range(1, end + 1):
+        passed += both[b - 1]
+        for t in range(n_tails):
+            least, back = min(_ROWS_FOR_A_RATE, seen[t, N_BINS] / 4), max(b - max(width, _RATE_BINS), 0)
+            while back > 0 and seen[t, b] - seen[t, back] < least:
+                back -= 1
+            if seen[t, b] - seen[t, back] >= least > 0:
+                own = (seen[t, b] - seen[t, back]) / (exposed[t, b] - exposed[t, back])
+                rates[t] = max(rates[t], own)
+            rate = rates[t] if counts[t, b - 1] > 1e-9 else rate
+        for doublings in range(4 if passed >= keep * total * (1 - 1e-9) else 0):
+            stop, found, due = min(b + (width << doublings), end), 0.0, 0.0
+            for t in range(n_tails):
+                found += seen[t, stop] - seen[t, b]
+                due += rates[t] * (exposed[t, stop] - exposed[t, b])
+            if stop - b >= width and found < drop * due:
+                due *= (1 + drop) / 2
+                if 2 * (due - found + found * np.log(found / due + 1e-300)) > _SIGNIFICANT:
+                    return _thinnest(both, b, stop, _margin(rate)), True
+    return end + _margin(rate), False
+
+
+@kernel(error_model="numpy")
+def _margin(rate: float) -> float:
+    """Return the bins past the last row at which one more would be a significant collapse."""
+    return min(max(_SIGNIFICANT / 2 / (rate + 1e-9), 3.0), 20.0)
+
+
+@kernel(error_model="numpy")
+def _thinnest(counts: Floats, start: int, stop: int, margin: float) -> float:
+    """Return the emptiest place in a window; in a true gap, as far in as is safe."""
+    best, least = start, np.inf
+    for b in range(start, stop):
+        around = counts[b - 1] + 2 * counts[b] + counts[min(b + 1, N_BINS - 1)]
+        if around < least - 1e-9:
+            best, least = b, around
+    beyond = best + 1
+    while beyond < N_BINS and counts[beyond] <= 1e-9:
+        beyond += 1
+    return best + min((beyond - best) / 2, margin)
+
+
+@kernel(error_model="numpy")
+def truncated_scales(
+    below: Floats, share: float, unit: float, limit: float, scales: Floats, n_rows: Floats
+) -> None:
+    """Find, for each cumulative histogram, the scale of the sizes within `limit` times that scale.
+
+    The scale is their quantile `share`, over `unit`. Also give the number of those sizes.
+    """
+    for at in range(len(below)):
+        counts, scale = below[at], 1.0
+        for _ in range(8):
+            place = min(max((np.log(limit * scale) - LOWEST) / BIN, 1.0), N_BINS - 1e-9)
+            b = int(place)
+            n_rows[at] = counts[b] + (place - b) * (counts[b + 1] - counts[b])
+            if not n_rows[at] > 0:
+                break
+            while counts[b] > share * n_rows[at]:
+                b -= 1
+            place = b + (share * n_rows[at] - counts[b]) / (counts[b + 1] - counts[b])
+            scale = np.exp(LOWEST + BIN * place) / unit
+        scales[at] = scale
