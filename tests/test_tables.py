@@ -2,8 +2,13 @@
 
 import csv
 import os
+import re
+import signal
 import stat
+import subprocess
+import sys
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -60,7 +65,7 @@ def test_flagged_rows_keep_their_place_and_cells_across_unlike_files(
 
 
 def test_text_stays_text_and_numbers_stay_numbers_in_a_spreadsheet(table, model, source):
-    risky = ["=1+1", "+1+1", "-2+3", "@SUM(A1)", "\t=1", " =cmd|x", "-1e5*A1"]
+    risky = ["=1+1", "+1+1", "-2+3", "@SUM(A1)", " =cmd|x", "-1e5*A1"]
     plain = ["-3.5", "-1,5", "+7", "-1e-3", "-", "007", 'a "b",\nc', "<script>", "[red]", "é"]
     notes = np.resize(np.repeat(risky + plain, 10), 400)
     table.assign(**{"=name": notes}).to_csv(source.with_name("=a.csv"), index=False)
@@ -69,6 +74,21 @@ def test_text_stays_text_and_numbers_stay_numbers_in_a_spreadsheet(table, model,
     assert (header[-1], rows[0][0]) == ("'=name", "'=a.csv")
     assert {row[-1] for row in rows} == {*plain, *(f"'{cell}" for cell in risky)}
     assert f",{table.y[0]}," in source.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.tsv"])
+def test_no_formula_appears_wherever_a_spreadsheet_splits(table, model, source, name):
+    notes = ["x;=1+1;", "x\t@A1", "\t=1", "x,+A1", "x\n=1+1", 'x;"=1+1', "x;-2;y", "a, b"]
+    table.assign(note=np.resize(notes, 400)).to_csv(source, index=False)
+    write_predictions(model, source.with_name(name), source, keep="note")
+    written, own = source.with_name(name).read_text(), "," if name == "out.csv" else "\t"
+    for mark in ",;\t":
+        lines = written.splitlines(keepends=True)
+        cells = [cell for row in csv.reader(lines, delimiter=mark) for cell in row]
+        assert [cell for cell in cells if re.match(r'[\s"]*[=+@]', cell)] == []
+    found = pd.read_csv(source.with_name(name), sep=own).note[: len(notes)]
+    assert found.str.replace("'", "").tolist() == notes
+    assert found.tolist()[-2:] == notes[-2:]
 
 
 def test_columns_with_clashing_names_keep_their_own_values(table, tmp_path):
@@ -163,3 +183,36 @@ def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
         stream.write(b"rows")
     assert os.read(reader, 10) == b"rows"
     os.close(reader)
+
+
+WRITER = """
+import sys, time
+from quorumfit.outputs import replacing
+with replacing(sys.argv[1]) as stream:
+    stream.write(b"new")
+    if sys.argv[2:]:
+        print(flush=True)
+        time.sleep(60)
+"""
+
+
+@pytest.mark.parametrize("name", ["/dev/stdout", "/dev/fd/1", "link"])
+def test_standard_output_by_name_is_added_to_and_not_replaced(tmp_path, name):
+    (tmp_path / "link").symlink_to("/dev/stdout")
+    (tmp_path / "log").write_text("earlier ")
+    with (tmp_path / "log").open("ab") as log:
+        subprocess.run([sys.executable, "-c", WRITER, name], cwd=tmp_path, stdout=log, check=True)
+    assert (tmp_path / "log").read_text() == "earlier new"
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGHUP])
+def test_a_terminated_writer_leaves_no_draft(tmp_path, ending):
+    (tmp_path / "out").write_text("earlier")
+    command = [sys.executable, "-c", WRITER, tmp_path / "out", "slowly"]
+    listening = partial(signal.signal, ending, signal.SIG_DFL)  # Under nohup it is ignored.
+    with subprocess.Popen(command, stdout=subprocess.PIPE, preexec_fn=listening) as process:
+        process.stdout.readline()
+        assert len(list(tmp_path.iterdir())) == 2
+        process.send_signal(ending)
+    assert process.returncode == -ending
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]

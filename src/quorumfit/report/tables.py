@@ -18,7 +18,8 @@ ORIGIN = pa.schema({"source_file": pa.string(), "source_row": pa.int64()})
 _PARQUET = (".parquet", ".parq", ".pq")
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
 _PLAIN = ("", ".txt", ".dat", ".out")  # Names that promise no other format get CSV.
-_FORMULA = r"^\s*[=+\-@]\s*\S"
+_SPLITS = ",;\t\r\n"
+_FORMULA = r"^[\s\"]*[=+\-@]\s*\S"
 _NUMBER = r"^\s*[+\-]\s*[$€£]?[.,]?\d[\d.,'’ \x{a0}\x{202f}]*([eE][+\-]?\d+)?\s*[%$€£]?\s*$"
 _GROUP_BYTES, _TEXT_ROWS = 2**25, 2**15
 
@@ -107,21 +108,30 @@ def _write_text(
 
 
 def _lines(columns: Sequence[pa.Array], separator: str) -> bytes:
-    lines = pc.binary_join_element_wise(*map(_cells, columns), separator)
+    lines = pc.binary_join_element_wise(*(_cells(one, separator) for one in columns), separator)
     text = pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "\n")
     return text[0].as_buffer().to_pybytes() + b"\n" * bool(len(lines))
 
 
-def _cells(column: pa.Array) -> pa.Array:
+def _cells(column: pa.Array, separator: str) -> pa.Array:
     """Put an apostrophe before text that a spreadsheet would run, and quote where needed."""
     text = as_text(column).fill_null("")
     if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
         return text
     encoded = text.dictionary_encode()  # A file's name, or a class, is examined once.
-    text = encoded.dictionary
-    runs = pc.and_not(*(pc.match_substring_regex(text, one) for one in (_FORMULA, _NUMBER)))
-    text = pc.if_else(runs, pc.binary_join_element_wise("'", text, ""), text)
+    text = _disarmed(encoded.dictionary)
+    # A spreadsheet that splits at another mark ignores our quotes, and so sees more cells.
+    for mark in _SPLITS.replace(separator, ""):
+        if pc.any(pc.match_substring(text, mark)).as_py():
+            parts = pc.split_pattern(text, mark)
+            text = pc.binary_join(
+                pa.ListArray.from_arrays(parts.offsets, _disarmed(parts.values)), mark
+            )
     quoted = pc.binary_join_element_wise('"', pc.replace_substring(text, '"', '""'), '"', "")
-    return pc.if_else(pc.match_substring_regex(text, r'[,;"\t\r\n]'), quoted, text).take(
-        encoded.indices
-    )
+    needs_quotes = pc.match_substring_regex(text, f'["{_SPLITS}]')
+    return pc.if_else(needs_quotes, quoted, text).take(encoded.indices)
+
+
+def _disarmed(text: pa.Array) -> pa.Array:
+    runs = pc.and_not(*(pc.match_substring_regex(text, one) for one in (_FORMULA, _NUMBER)))
+    return pc.if_else(runs, pc.binary_join_element_wise("'", text, ""), text)
