@@ -19,16 +19,23 @@ def _libraries() -> list[LibController]:
     return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
+def _set_threads(counts: list[int]) -> None:
+    for library, n_threads in zip(_libraries(), counts, strict=True):
+        library.set_num_threads(n_threads)
+        # With a recent threadpoolctl, OpenBLAS obeys no other thread until this one lets go.
+        if hasattr(library, "clear_controlling_thread"):
+            library.clear_controlling_thread()
+
+
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
     """Hold the limit. It is process-wide, so of overlapping fits the last to end lifts it."""
     global _n_holders
     with _lock:
         if _n_holders == 0:
-            # `ThreadpoolController.limit` would take a tenth of a small fit's time.
+            # `ThreadpoolController.limit` must end in the thread in which it began.
             _original[:] = [library.get_num_threads() for library in _libraries()]
-            for library in _libraries():
-                library.set_num_threads(1)
+            _set_threads([1] * len(_original))
         _n_holders += 1
     try:
         yield
@@ -36,5 +43,4 @@ def single_threaded_blas() -> Iterator[None]:
         with _lock:
             _n_holders -= 1
             if _n_holders == 0:
-                for library, n_threads in zip(_libraries(), _original, strict=True):
-                    library.set_num_threads(n_threads)
+                _set_threads(_original)

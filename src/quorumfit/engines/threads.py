@@ -6,6 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextvars import copy_context
 from typing import Any
 
 from quorumfit.contracts import Reply
@@ -136,7 +137,8 @@ class _Run:
 
 
 def _started(work: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=work, daemon=True)
+    # A partition's task finds its Dask worker through a context variable.
+    thread = threading.Thread(target=copy_context().run, args=[work], daemon=True)
     thread.start()
     return thread
 

@@ -1,21 +1,59 @@
 """How every kernel is compiled."""
 
+import hashlib
+import pickle
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from numba import njit
+import numba
+from numba.core import caching, serialize
+
+from quorumfit.outputs import replacing
 
 
 def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     """Compile without the GIL, and keep the result on disk if any cache folder is writable."""
+    # No kernel is called from C, and the wrapper for that takes a tenth of the compile time.
+    options |= {"nogil": True, "no_cfunc_wrapper": True}
 
     def decorate(function: Callable[..., Any]) -> Any:
-        # No kernel is called from C, and the wrapper for that takes a tenth of the compile time.
-        compile_ = partial(njit, nogil=True, no_cfunc_wrapper=True, **options)
-        try:
-            return compile_(cache=True)(function)
-        except RuntimeError:  # As in a read-only container: each process then compiles afresh.
-            return compile_()(function)
+        compiled = numba.njit(**options)(function)
+        with suppress(RuntimeError):  # As in a read-only container: each process compiles afresh.
+            compiled._cache = _Cache(function)
+        return compiled
 
     return decorate
+
+
+class _Cache(caching.FunctionCache):
+    """Numba's cache, in which any fault costs only a compilation.
+
+    Each signature has a file of its own. Numba numbers its files through a shared index, so two
+    processes that compile at once can leave one signature pointing at another's machine code.
+    """
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        target_context.refresh()
+        with suppress(Exception):  # Absent, or damaged in any way.
+            path, stamp = self._entry(sig, target_context.codegen())
+            with path.open("rb") as stream:
+                if pickle.load(stream) == stamp:
+                    return self._impl.rebuild(target_context, pickle.load(stream))
+        return None
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        if self._impl.check_cachable(data):
+            path, stamp = self._entry(sig, data.codegen)
+            with suppress(OSError, ValueError):  # A full disk, or a folder that became read-only.
+                self._impl.locator.ensure_cache_path()
+                with replacing(path) as stream:
+                    stream.write(pickle.dumps(stamp) + serialize.dumps(self._impl.reduce(data)))
+
+    def _entry(self, sig: Any, codegen: Any) -> tuple[Path, Any]:
+        """Return the file for a signature, and what must be unchanged for it to be of use."""
+        key = self._index_key(sig, codegen)  # The signature, the processor and the bytecode.
+        name = hashlib.sha256(repr(key[:2]).encode()).hexdigest()[:16]
+        stamp = numba.__version__, self._impl.locator.get_source_stamp(), key
+        return Path(self.cache_path, f"{self._impl.filename_base}.{name}.nbc"), stamp

@@ -1,0 +1,131 @@
+"""What a fit shares with its process and machine: BLAS threads, compiled kernels, the locale."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.linear_model import LinearRegression
+from support import line
+from threadpoolctl import threadpool_info, threadpool_limits
+
+import quorumfit as qf
+
+
+def blas_threads():
+    return {one["num_threads"] for one in threadpool_info() if one["user_api"] == "blas"}
+
+
+def limited_threads():
+    with threadpool_limits(1, "blas"):
+        return blas_threads()
+
+
+def test_overlapping_fits_leave_blas_as_they_found_it():
+    begun, second_begun, ended = (threading.Event() for _ in range(3))
+    during = []
+
+    def fit(announce, wait_for):
+        class Waiting(LinearRegression):
+            def fit(self, X, y):
+                announce.set()
+                assert wait_for.wait(30)
+                during.append(blas_threads())
+                return super().fit(X, y)
+
+        qf.DistributedRobust(Waiting(), n_shards=1).fit(*line(50))
+
+    before = blas_threads()
+    if before == {1}:
+        pytest.skip("BLAS has one thread here anyway")
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(fit, begun, second_begun)
+        assert begun.wait(30)
+        second = pool.submit(fit, second_begun, ended)
+        first.result()
+        ended.set()
+        second.result()
+        assert during == [{1}, {1}]
+        assert blas_threads() == before
+        assert limited_threads() == {1}
+        qf.RobustRegression().fit(*line(50))
+        assert pool.submit(limited_threads).result() == {1}
+
+
+KERNEL = """
+from quorumfit.numerics.compiling import kernel
+
+@kernel()
+def double(x):
+    return 2 * x
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    """Import a kernel afresh, as a new process would."""
+    (tmp_path / "doubling.py").write_text(KERNEL)
+
+    def load():
+        spec = importlib.util.spec_from_file_location("doubling", tmp_path / "doubling.py")
+        sys.modules["doubling"] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module.double
+
+    yield load
+    del sys.modules["doubling"]
+
+
+def entries(compiled):
+    return [entry.path for entry in os.scandir(compiled.stats.cache_path) if ".nb" in entry.name]
+
+
+@pytest.mark.parametrize("size", [0, 300])
+def test_a_damaged_cache_is_compiled_over(load, size):
+    assert load()(2) == 4
+    for path in entries(load()):
+        os.truncate(path, size)
+    for n_hits in (0, 1):
+        double = load()
+        assert (double(2), double.stats.cache_hits.total()) == (4, n_hits)
+
+
+def test_a_cache_that_cannot_be_written_stops_nothing(load):
+    double = load()
+    shutil.rmtree(double.stats.cache_path)
+    os.mkfifo(double.stats.cache_path)
+    assert double(2) == 4
+
+
+def test_signatures_share_no_file_that_two_compilers_could_race_for(load):
+    load()(2)
+    (first,) = entries(load())
+    written = os.stat(first)  # noqa: PTH116
+    load()(0.25)
+    assert len(entries(load())) == 2
+    assert os.stat(first) == written  # noqa: PTH116
+    double = load()
+    assert (double(2), double(0.25), double.stats.cache_hits.total()) == (4, 0.5, 2)
+
+
+def test_an_edited_kernel_is_compiled_again(load, tmp_path):
+    assert load()(2) == 4
+    (tmp_path / "doubling.py").write_text(KERNEL.replace("2 *", "20 *"))
+    assert load()(2) == 40
+
+
+def test_a_summary_prints_in_an_ascii_locale(tmp_path):
+    X, y = line(60)
+    table = pd.DataFrame({"höhe": X[:, 0], "水": X[:, 1], "y": np.round(y, 2)})
+    table.to_csv(tmp_path / "t.csv", index=False)
+    command = [sys.executable, "-m", "quorumfit", "regress", tmp_path / "t.csv", "--target", "y"]
+    plain = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    shown = subprocess.run(command, capture_output=True, env=plain, check=True).stdout
+    assert b"hohe" in shown
+    assert b"\\u6c34" in shown
