@@ -23,6 +23,16 @@ class QuorumWarning(UserWarning):
     """Something that the user should know about a fit: rows or shards left out, an exact fit."""
 
 
+class ParameterError(ValueError):
+    """A parameter with a value that it cannot take. The command line shows it as its option."""
+
+    def __init__(self, name: str, wanted: str, value: object) -> None:
+        super().__init__(name, wanted, value)
+
+    def __str__(self) -> str:
+        return "{} must be {}, but it is {!r}.".format(*self.args)
+
+
 class TooFewRows(ValueError):
     """There are not enough complete rows to determine a fit."""
 
