@@ -16,7 +16,7 @@ def with_quorumfit(path):
 
     def read():
         table = open_table(path)
-        pieces = [piece.values for piece in table.pieces(table.kinds(table.names))]
+        pieces = [piece.values for piece in table.pieces(table.describe(table.names))]
         return {"total": sum(piece["x0"].to_numpy().sum() for piece in pieces)}
 
     return read
