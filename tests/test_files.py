@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression
 import quorumfit as qf
 from quorumfit.data import stash
 from quorumfit.data.file_portion import FilePortion
-from quorumfit.data.readers import parquet
+from quorumfit.data.readers import columnar
 from quorumfit.data.readers import text as text_files
 
 N_FILES = 6
@@ -67,7 +67,7 @@ def reads(monkeypatch):
 def no_room(monkeypatch):
     monkeypatch.setattr(stash, "ROW_BYTES", 1000)
     monkeypatch.setattr(text_files, "_BLOCK_BYTES", 2**15)
-    monkeypatch.setattr(parquet, "_PIECE_CELLS", 2**12)
+    monkeypatch.setattr(columnar, "_PIECE_CELLS", 2**12)
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".parquet"])
@@ -106,7 +106,8 @@ def test_columns_are_matched_by_name_across_formats(frame, expected, tmp_path):
     [
         (lambda text: text[: text.index(",", len(text) // 2 - 1)].rsplit(",", 1)[0], "cut short"),
         (lambda text: text.replace("a,kind", "z,kind", 1), "no column 'a'"),
-        (lambda text: text + "broken,fan,2024-01-01,1,1\n", "'broken'"),
+        (lambda text: text + "broken,fan,2024-01-01,1,1\n" * 200, "'broken'"),
+        (lambda text: text.replace(",fan,", ',"fan,', 1), "opens a quote"),
         (lambda text: "", "is empty"),
     ],
 )
@@ -118,12 +119,6 @@ def test_a_bad_file_is_a_named_failed_shard(frame, tmp_path, damage, reason):
     assert list(model.shards_.status) == ["failed"] + ["ok"] * 5
     assert reason in model.shards_.reason["s0.csv"]
     assert model.n_rows_ == (frame.site != 0).sum()
-
-
-def test_a_column_that_became_folders_is_not_lost_without_a_word(frame, tmp_path):
-    frame.to_parquet(tmp_path, partition_cols=["site"])
-    with pytest.warns(qf.QuorumWarning, match=r"\['site'\].*names of folders"):
-        assert qf.RobustRegression().fit(tmp_path, "y").n_rows_ == len(frame)
 
 
 def test_an_ambiguous_file_stops_the_fit_rather_than_being_dropped(frame, tmp_path):
@@ -201,8 +196,9 @@ def test_an_identifier_is_refused(frame, tmp_path, n_rows):
 
 
 def test_words_at_the_top_do_not_make_numbers_into_levels(tmp_path):
-    (tmp_path / "t.csv").write_text("x,y\n" + "offline,1\n" * 20_000 + "1,2\n3,4\n" * 20_000)
-    with pytest.raises(ValueError, match=r"'offline' \(line 2\)"):
+    readings = "".join(f"{x},{x + 1}\n" for x in range(100))
+    (tmp_path / "t.csv").write_text("x,y\n" + "offline,1\n" * 20_000 + readings * 400)
+    with pytest.raises(ValueError, match=r"'offline' \(line 2 of t.csv\)"):
         qf.RobustRegression().fit(tmp_path / "t.csv", "y")
 
 

@@ -1,7 +1,10 @@
 import gzip
+import io
 import os
 import pickle
-from datetime import datetime, timedelta
+import time
+import zipfile
+from datetime import date, datetime, timedelta
 
 import numpy as np
 import pandas as pd
@@ -13,6 +16,7 @@ from hypothesis import strategies as st
 
 from quorumfit.data.readers import AmbiguousError, ReadError, ReadOptions, open_table
 from quorumfit.data.readers import text as text_files
+from quorumfit.data.schema import Column
 
 HEAD = "when,temp,site\n"
 BODY = "2024-01-15,1.5,Köln\n2024-02-03,-2.125,Paris\n2024-03-20,1234.5,Paris\n"
@@ -27,8 +31,8 @@ GERMAN = CLEAN.replace(",", ";").replace(".", ",")
 
 def read(path, names=None, **options):
     table = pickle.loads(pickle.dumps(open_table(path, ReadOptions(**options))))
-    kinds = table.kinds(names or [name for name in table.names if name])
-    return pa.concat_tables(piece.values for piece in table.pieces(kinds)).to_pydict()
+    columns = table.describe(names or [name for name in table.names if name])
+    return pa.concat_tables(piece.values for piece in table.pieces(columns)).to_pydict()
 
 
 @pytest.fixture
@@ -82,6 +86,7 @@ SPELLINGS = {
     "blank rows": CLEAN.replace("Köln\n", "Köln\n\n   \n") + ",,\n,,\n\n",
     "totals": CLEAN + "Total,1233.875,\n",
     "trailing separators": CLEAN.replace("\n", ",\n"),
+    "a trailing separator on one row": CLEAN.replace("Köln\n", "Köln,,\n \n"),
     "trailing separators below the header": HEAD + BODY.replace("\n", ",\n"),
     "row names of R": HEAD + "".join(f"r{i},{row}\n" for i, row in enumerate(BODY.splitlines())),
     "cased names": " WHEN,Temp ,Site\n" + BODY,
@@ -173,9 +178,12 @@ def test_a_stray_word_is_named_with_its_line(save, line):
     rows = ["a,b", *["1.5,2"] * 900]
     rows[line - 1] = "offline,2"
     path = save("\n".join(rows))
-    with pytest.raises(ReadError, match=rf"'a' holds numbers.*'offline' \(line {line}\)"):
-        read(path)
-    assert read(path, missing=("offline",))["a"].count(None) == 1
+    pieces = list(open_table(path).pieces([Column("a")]))
+    (strays,) = [piece.strays["a"] for piece in pieces if piece.strays]
+    assert (strays.count, strays.places) == (1, {"offline": f"line {line} of table.csv"})
+    assert read(path)["a"] == [1.5] * (line - 2) + [None] + [1.5] * (901 - line)
+    told = open_table(path, ReadOptions(missing=("offline",)))
+    assert not any(piece.strays for piece in told.pieces([Column("a")]))
 
 
 @pytest.mark.parametrize(
@@ -188,6 +196,9 @@ def test_a_stray_word_is_named_with_its_line(save, line):
         (gzip.compress(CLEAN.encode() * 50)[:-20], "t.csv.gz", "cut short"),
         ("PAR1", "t.parquet", "cut short"),
         (CLEAN, "t.xlsx", "not a workbook"),
+        *((CLEAN, f"t.{suffix}", "damaged") for suffix in ("csv.zip", "csv.xz", "feather")),
+        ('{"a": 1}\n\n{"a": 2', "t.jsonl", "line 3 is not one JSON object"),
+        ('{"a": [1, 2]}', "t.jsonl", "'a' holds lists or records"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",  # Gzip's bytes hold the time.
 )
@@ -248,7 +259,7 @@ def test_a_workbook_keeps_its_types_whatever_the_options_for_text(tmp_path):
 
 
 def test_serial_numbers_among_dates_are_named(save):
-    with pytest.raises(ReadError, match=r"'45294' \(line 3\).*serial"):
+    with pytest.raises(ReadError, match=r"'45294' \(line 3 of table.csv\).*serial"):
         read(save(with_dates("2024-01-15", "45294", "2024-03-20")))
 
 
@@ -266,7 +277,7 @@ def test_a_mistyped_name_gets_a_suggestion(save):
 
 
 def test_original_cells_come_as_typed(save):
-    (piece,) = open_table(save(GERMAN)).pieces({"temp": "number"}, original=True)
+    (piece,) = open_table(save(GERMAN)).pieces([Column("temp")], original=True)
     assert piece.values.column_names == ["temp"]
     assert piece.original["temp"].to_pylist() == ["1,5", "-2,125", "1234,5"]
     assert piece.original.column_names == list(EXPECTED)
@@ -281,7 +292,7 @@ def test_parts_hold_every_row_once_whatever_is_quoted(tmp_path_factory, notes, n
     pieces = [
         piece.values
         for part in table.split(n_parts)
-        for piece in table.pieces({"n": "number", "note": "text"}, part)
+        for piece in table.pieces([Column("n"), Column("note", "text")], part)
     ]
     assert pa.concat_tables(pieces).to_pydict() == {
         "n": (np.arange(len(notes)) + 0.5).tolist(),
@@ -292,6 +303,112 @@ def test_parts_hold_every_row_once_whatever_is_quoted(tmp_path_factory, notes, n
 @pytest.mark.usefixtures("small_blocks")
 def test_pieces_stay_small_though_a_cell_has_a_lone_quote(save):
     table = open_table(save('n,part\n1,5" pipe\n' + "2,valve\n" * 2000))
-    sizes = [len(piece.values) for piece in table.pieces({"n": "number"})]
+    sizes = [len(piece.values) for piece in table.pieces([Column("n")])]
     assert sum(sizes) == 2001
     assert max(sizes) < 200
+
+
+@pytest.mark.parametrize("suffix", ["csv.zip", "csv.xz", "jsonl", "ndjson.gz", "feather"])
+def test_archives_json_lines_and_feather_give_the_clean_values(tmp_path, suffix):
+    frame, path = pd.DataFrame(EXPECTED), tmp_path / f"t.{suffix}"
+    if "json" in suffix:
+        frame.to_json(path, orient="records", lines=True, date_format="iso")
+    else:
+        frame.to_feather(path) if suffix == "feather" else frame.to_csv(path, index=False)
+    assert read(path) == EXPECTED
+
+
+def test_what_polars_writes_gives_the_clean_values(tmp_path):
+    pl = pytest.importorskip("polars")
+    for site in (pl.String, pl.Categorical, pl.Enum(["Paris", "Köln"])):
+        frame = pl.DataFrame(EXPECTED, schema_overrides={"site": site})
+        for name in ("ipc", "parquet", "ndjson"):
+            getattr(frame, f"write_{name}")(tmp_path / f"t.{name}")
+            assert read(tmp_path / f"t.{name}") == EXPECTED
+
+
+def test_an_archive_must_hold_one_file(save):
+    def packed(*names):
+        with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+            for name in names:
+                archive.writestr(name, CLEAN)
+        return save(content.getvalue(), "t.zip")
+
+    assert read(packed("export/", "export/t.csv", "__MACOSX/export/._t.csv")) == EXPECTED
+    with pytest.raises(ReadError, match="holds 2 files"):
+        read(packed("a.csv", "b.csv"))
+
+
+def test_json_lines_may_mix_types_and_omit_keys(save):
+    lines = '{"a": 1.234, "b": true}\n{"a": "2,5"}\n{"b": false, "a": "err", "c": "NA"}\n{"a": 4}'
+    assert read(save(lines, "t.jsonl"), ["a", "b"]) == {
+        "a": [1.234, 2.5, None, 4],
+        "b": [True, None, False, None],
+    }
+
+
+def test_a_workbooks_totals_and_words_are_no_values(tmp_path):
+    openpyxl = pytest.importorskip("openpyxl")
+    book = openpyxl.Workbook()
+    rows = [["a", "b"], [1.5, 1], ["err", 2], [2.5, 3], [3.5, 4], [], ["Total", 10]]
+    for row in rows:
+        book.active.append(row)
+    book.save(tmp_path / "t.xlsx")
+    (piece,) = open_table(tmp_path / "t.xlsx").pieces([Column("a")])
+    assert piece.values["a"].to_pylist() == [1.5, None, 2.5, 3.5]
+    assert piece.strays["a"].places == {"err": "line 3 of t.xlsx"}
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {101: '1,2,"open'},
+        {101: '1,"2,open'},
+        {1: 'a,b,"note'},
+        {1001: '1,2,"cut sh'},
+        {101: '1,2,"open', 500: '1,2,"quoted, as usual"'},
+        {101: '1,2,"open', 500: '1,2,5"'},
+        {101: '1,2,"', 102: '1,2,"'},
+    ],
+    ids=str,
+)
+def test_a_quote_that_would_swallow_rows_is_named(save, changes):
+    lines = dict(enumerate(["a,b,note", *["1,2,fine"] * 1000], 1)) | changes
+    with pytest.raises(ReadError, match=f"line {min(changes)} opens a quote"):
+        read(save("\n".join(lines.values())))
+
+
+@pytest.mark.parametrize("note", ["x" * 200_000, "a, b\n" * 300_000], ids=["a line", "many"])
+@pytest.mark.parametrize("row", [0, 150])
+def test_a_long_cell_is_read(tmp_path, note, row):
+    notes = [note.strip() if at == row else "short" for at in range(200)]
+    pd.DataFrame({"n": range(200), "note": notes}).to_csv(tmp_path / "t.csv", index=False)
+    assert read(tmp_path / "t.csv") == {"n": list(range(200)), "note": notes}
+
+
+@pytest.mark.parametrize("above", ["", "a,b\n1,2\n", "a,b\n" + "1,2\n" * 20_000 + '1,"'], ids=len)
+def test_an_endless_row_is_refused_at_once(save, above):
+    path = save(above.encode() + b"7" * (text_files.MAX_ROW_BYTES + 1))
+    start = time.process_time()
+    with pytest.raises(ReadError, match=f"line {above.count(chr(10)) + 1} is over 64 MB"):
+        read(path)
+    assert time.process_time() - start < 2
+    path.unlink()
+
+
+@pytest.mark.parametrize("spelling", ["%d/%m/%y", "%m/%d/%y %H:%M", "%d-%b-%y"])
+def test_two_digit_years_are_of_the_past_or_the_near_future(save, spelling):
+    def as_read(first, last, **options):
+        dates = [datetime(year, 3, 25) for year in range(first, last + 1)]
+        text = "".join(f"{day:{spelling}},1\n" for day in dates)
+        return read(save(f"born,n\n{text}"), **options)["born"] == dates
+
+    now = date.today().year
+    assert as_read(now - 77, now - 59)
+    assert as_read(now - 85, now)
+    assert as_read(now - 2, now + 5)
+    for first, last in ((now - 95, now - 20), (now, now + 30)):
+        with pytest.raises(AmbiguousError, match=rf"in {now - 90} or {now + 10}.*latest_year="):
+            as_read(first, last)
+        assert as_read(first, last, latest_year=last)

@@ -157,8 +157,8 @@ def test_a_classifier_gives_its_class_and_probabilities(table, source, classes):
 def test_a_failed_run_leaves_the_earlier_output_whole(model, source, write):
     out, broken = source.with_name("out.csv"), source.with_name("broken.csv")
     out.write_text("earlier")
-    broken.write_text(source.read_text() + "oops,1,1\n")
-    with pytest.raises(ValueError, match="oops"):
+    broken.write_text(source.read_text() + "1,1\n")
+    with pytest.raises(ValueError, match="line 402 has 2 cells"):
         write(model, out, [source, broken])
     assert out.read_text() == "earlier"
     assert set(source.parent.iterdir()) == {source, out, broken}

@@ -26,12 +26,15 @@ class Reading:
 
     files: Annotated[
         list[str],
-        Argument(help="CSV, Parquet or Excel files, folders or globs.", metavar="FILE..."),
+        Argument(help="Tables such as CSV or Parquet files, folders or globs.", metavar="FILE..."),
     ]
     missing: Annotated[str | None, _option("More spellings of missing.", _READING, "A,B")] = None
     separator: Annotated[str | None, _option("What parts the cells.", _READING, "CHAR")] = None
     decimal: Annotated[str | None, _option("The decimal mark.", _READING, ".|,")] = None
     date_order: Annotated[str | None, _option("Day or month first.", _READING, "dmy|mdy")] = None
+    latest_year: Annotated[
+        int | None, _option("The last year that a two-digit year can mean.", _READING, "YEAR")
+    ] = None
     encoding: Annotated[str | None, _option("The text's encoding.", _READING, "NAME")] = None
     header: Annotated[
         int | None, _option("The line with the column names; 0 for none.", _READING, "LINE")

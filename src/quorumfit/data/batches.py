@@ -1,7 +1,7 @@
 """Rows as one node can encode them alone, before the shards have agreed on levels."""
 
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -10,47 +10,45 @@ from numpy.typing import NDArray
 
 from quorumfit.contracts import Block
 from quorumfit.data.encoding import check_weights
-from quorumfit.data.schema import Schema, recode
-
-
-@dataclass(frozen=True)
-class Field:
-    """One column of the input, and how it is stored."""
-
-    name: Hashable
-    kind: str = "number"  # or "flag", "date", "text", or "category" if it is declared as one
-    order: tuple[Any, ...] = ()  # the levels in their declared order, where there is one
-
-    @property
-    def is_words(self) -> bool:
-        return self.kind in ("text", "category") or bool(self.order)
+from quorumfit.data.schema import Column, Kind, Schema, recode
+from quorumfit.data.series import factorize
+from quorumfit.data.strays import StraysByColumn
 
 
 @dataclass(frozen=True)
 class Plan:
     """The columns to read, and their roles."""
 
-    features: tuple[Field, ...]
-    targets: tuple[Field, ...] = ()
+    features: tuple[Column, ...]
+    targets: tuple[Column, ...] = ()
     labelled: bool = False  # the targets are classes, whatever they are stored as
-    weight: Field | None = None
-    group: Field | None = None  # names each row's shard
+    weight: Column | None = None
+    group: Column | None = None  # names each row's shard
     named: bool = True
-    typed: bool = False  # people may have typed the text, so its levels are matched loosely
+    in_files: bool = False  # people may have typed the text, so its levels are matched loosely
 
     @property
-    def numbers(self) -> list[Field]:
-        return [field for field in self.features if not field.is_words]
+    def numbers(self) -> list[Column]:
+        return [column for column in self.features if not column.is_words]
 
     @property
-    def others(self) -> list[tuple[Field, bool]]:
+    def others(self) -> list[tuple[Column, bool]]:
         """The columns of `Batch.others`, each with whether it is held as levels."""
         return [
-            *((field, True) for field in self.features if field.is_words),
-            *((field, self.labelled) for field in self.targets),
+            *((column, True) for column in self.features if column.is_words),
+            *((column, self.labelled) for column in self.targets),
             *([(self.weight, False)] if self.weight else []),
             *([(self.group, True)] if self.group else []),
         ]
+
+    def retyped(self, kinds: Mapping[Hashable, Kind]) -> "Plan":
+        """Read some features or classes as other kinds."""
+
+        def some(columns: tuple[Column, ...]) -> tuple[Column, ...]:
+            return tuple(Column(c.name, kinds[c.name]) if c.name in kinds else c for c in columns)
+
+        targets = some(self.targets) if self.labelled else self.targets
+        return replace(self, features=some(self.features), targets=targets)
 
 
 class Coded(NamedTuple):
@@ -61,12 +59,9 @@ class Coded(NamedTuple):
 
     @classmethod
     def of(cls, cells: Any) -> "Coded":
-        """Encode any column. An infinite number is no level."""
-        cells = pd.Series(cells, copy=False)
-        codes, levels = pd.factorize(
-            cells.mask(np.isinf(cells)) if cells.dtype.kind == "f" else cells
-        )
-        return cls(codes.astype(np.int32), levels.tolist())
+        """Encode any column."""
+        codes, levels = factorize(pd.Series(cells, copy=False))
+        return cls(codes.astype(np.int32), levels)
 
     def counts(self) -> dict[Any, int]:
         """Count the rows of each level that occurs."""
@@ -80,6 +75,7 @@ class Batch:
 
     numbers: NDArray[Any]  # the numeric features, side by side
     others: list[Any]  # an array or a `Coded` for each of `Plan.others`
+    strays: StraysByColumn = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -97,21 +93,31 @@ class Batch:
         ]
         return Batch(self.numbers[rows], others)
 
+    def groups(self, plan: Plan) -> Coded:
+        """Return the shard that each row names."""
+        assert plan.group is not None
+        if strays := self.strays.get(plan.group.name):
+            raise strays.refusal(plan.group.name, len(self), plan.in_files)
+        if (self.others[-1].codes < 0).any():
+            raise ValueError(
+                f"Column {plan.group.name!r} names the shards, but some of its cells are empty. "
+                "Name the shard of every row."
+            )
+        return self.others[-1]
+
     def by_group(self, plan: Plan) -> Iterator[tuple[Any, "Batch"]]:
         """Divide the rows by the shard that they name, keeping their order."""
         if plan.group is None:
             yield None, self
             return
-        codes, labels = self.others[-1]
-        if (codes < 0).any():
-            raise ValueError(
-                f"Column {plan.group.name!r} names the shards, but some of its cells are empty. "
-                "Name the shard of every row."
-            )
+        codes, labels = self.groups(plan)
         ends = np.bincount(codes, minlength=len(labels)).cumsum()
+        uncounted = self.strays
         for label, rows in zip(labels, np.split(codes.argsort(kind="stable"), ends), strict=False):
             if len(rows):
-                yield label, self if len(rows) == len(self) else self.take(rows)
+                some = self if len(rows) == len(self) else self.take(rows)
+                yield label, replace(some, strays=uncounted)
+                uncounted = {}
 
     def encode(self, plan: Plan, schema: Schema) -> Block:
         """Give the levels the codes that all shards share."""

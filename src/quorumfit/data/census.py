@@ -1,26 +1,29 @@
 """The shards count their rows and list their levels, and the coordinator merges the lists."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from quorumfit.contracts import BadReply, Layout
-from quorumfit.data.batches import Batch, Field, Plan
+from quorumfit.data.batches import Batch, Plan
 from quorumfit.data.encoding import heaviest, layout_of
-from quorumfit.data.readers.base import option
+from quorumfit.data.kinds import FEW_NUMBERS, kind_of_levels
+from quorumfit.data.options import option
 from quorumfit.data.schema import (
     MAX_LEVELS,
     Column,
+    Kind,
     Schema,
     fold_level,
-    mostly_numbers,
     refuse_identifier,
     refuse_many_levels,
+    sorted_levels,
     spell,
 )
+from quorumfit.data.strays import StraysByColumn, added, refuse_many, stray_notes
 
 MAX_GROUPS = 10_000
 
@@ -33,6 +36,7 @@ class Count:
     levels: list[dict[Any, int]]  # rows a level, for each of `Plan.others`; empty for numbers
     single_precision: bool
     max_weight: float
+    strays: StraysByColumn
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class Census:
     """Asks each shard for a `Count`."""
 
     plan: Plan
+    is_final: bool  # no column of numbers can still prove to be levels
 
     def __call__(self, shard: Any) -> Count:
         plan = self.plan
@@ -47,34 +52,36 @@ class Census:
             known = [portion.peek(plan) for portion in shard.portions]
             if all(known):
                 n_rows, singles = zip(*known, strict=True)
-                return Count(sum(n_rows), [{} for _ in plan.others], all(singles), 1.0)
+                return Count(sum(n_rows), [{} for _ in plan.others], all(singles), 1.0, {})
         return self.count(shard.batches(plan))
 
     def count(self, batches: Iterable[Batch]) -> Count:
         """Count rows that are at hand."""
-        fields = self.plan.others
-        levels: list[Counter[Any]] = [Counter() for _ in fields]
+        plan, columns = self.plan, self.plan.others
+        levels: list[Counter[Any]] = [Counter() for _ in columns]
+        strays: StraysByColumn = {}
         n_rows, single_precision, max_weight = 0, False, 0.0
         for batch in batches:
             n_rows += len(batch)
+            strays = added([strays, batch.strays])
             single_precision |= batch.numbers.dtype == np.float32
-            max_weight = max(max_weight, heaviest(batch.weights(self.plan)))
-            for (field, coded), cells, seen in zip(fields, batch.others, levels, strict=True):
+            max_weight = max(max_weight, heaviest(batch.weights(plan)))
+            for (column, coded), cells, seen in zip(columns, batch.others, levels, strict=True):
                 # Past the limit, what has been seen is enough to tell numbers from identifiers.
-                if coded and len(seen) <= self._limit(field):
+                limit = MAX_GROUPS if column is plan.group else MAX_LEVELS
+                if coded and len(seen) <= limit:
                     seen.update(cells.counts())
-                    if len(seen) > self._limit(field) and not _hides_numbers(
-                        self.plan, field, seen
-                    ):
-                        _refuse_many(self.plan, field, len(seen))
+                    if len(seen) > limit and not _hidden_kind(plan, column, seen):
+                        _refuse_many_levels(plan, column, len(seen))
+        undecided = () if self.is_final else _perhaps_levels(plan, strays)
+        decided = {name: some for name, some in strays.items() if name not in undecided}
+        refuse_many(decided, n_rows, plan.in_files)
         kept = [dict(seen.most_common(MAX_GROUPS)) for seen in levels]
-        return Count(n_rows, kept, bool(single_precision), max_weight)
-
-    def _limit(self, field: Field) -> int:
-        return MAX_GROUPS if field is self.plan.group else MAX_LEVELS
+        return Count(n_rows, kept, bool(single_precision), max_weight, strays)
 
     def screen(self, answer: Count, n_rows: int | None) -> None:
         counts = [answer.n_rows, *(n for seen in answer.levels for n in seen.values())]
+        counts += [some.count for some in answer.strays.values()]
         if not all(type(count) is int and 0 <= count <= answer.n_rows for count in counts):
             raise BadReply("its counts are not counts")
         if n_rows not in (None, answer.n_rows):
@@ -88,35 +95,28 @@ class Census:
 def agree(
     plan: Plan, ask: Callable[[Census], Sequence[Count]], notes: list[str]
 ) -> tuple[Plan, Schema, Layout]:
-    """Settle the columns and their levels. Text that proves to be numbers is read again as such."""
-    counts = ask(Census(plan))
+    """Settle the columns and their levels."""
+    plan, counts = _settle_kinds(plan, ask)
     n_rows = sum(count.n_rows for count in counts)
     if n_rows == 0:
         raise ValueError("The input has column names but no rows. Check the export that made it.")
-    merged: dict[Field, Counter[Any]] = {field: Counter() for field, _ in plan.others}
-    for count in counts:
-        for (field, _), seen in zip(plan.others, count.levels, strict=True):
-            merged[field].update(seen)
-    features = tuple(
-        Field(field.name) if _hides_numbers(plan, field, merged.get(field)) else field
-        for field in plan.features
-    )
-    if features != plan.features:
-        return agree(replace(plan, features=features), ask, notes)
+    merged = _merge(plan, counts)
+    notes += stray_notes(added(count.strays for count in counts))
 
-    def column(field: Field, coded: bool) -> Column:
-        if not coded:
-            return Column(field.name, "date" if field.kind == "date" else "number")
-        if field.kind == "text" and plan.typed:
-            notes.extend(_merge_spellings(field, merged[field]))
-        if field.kind == "text" and field in plan.features:
-            refuse_identifier(field.name, len(merged[field]), n_rows)
-        refuse_many_levels(field.name, len(merged[field]))
-        return Column(field.name, "category", tuple(in_order(field, merged[field]).values()))
+    def category(column: Column, is_target: bool) -> Column:
+        seen = merged[column]
+        if column.kind == "text" and plan.in_files:
+            notes.extend(_merge_spellings(column, seen))
+        if column.kind == "text" and not is_target:
+            refuse_identifier(column.name, len(seen), n_rows)
+        refuse_many_levels(column.name, len(seen))
+        # Classes are sorted whatever their declared order, since scikit-learn takes them to be.
+        levels = in_order(seen, () if is_target else column.levels, plan.in_files)
+        return Column(column.name, "category", tuple(levels.values()))
 
     schema = Schema(
-        tuple(column(field, field.is_words) for field in plan.features),
-        tuple(column(field, plan.labelled) for field in plan.targets),
+        tuple(category(c, False) if c.is_words else c.settled() for c in plan.features),
+        tuple(category(c, True) if plan.labelled else c.settled() for c in plan.targets),
         plan.named,
     )
     # A minority of shards cannot coarsen the precision at which all are fitted.
@@ -125,17 +125,59 @@ def agree(
     return plan, schema, layout_of(schema, single_precision, max(c.max_weight for c in counts))
 
 
-def in_order(field: Field, levels: Iterable[Any]) -> dict[Any, Any]:
-    """Sort levels as a DataFrame would, each mapped to what it is called: codes become integers."""
+def in_order(levels: Iterable[Any], declared: Sequence[Any], in_files: bool) -> dict[Any, Any]:
+    """Order levels as a DataFrame would, each with its name: a file's codes become integers."""
     levels = set(levels)
-    if field.order:
-        return {level: level for level in field.order if level in levels}
-    whole = all(map(_is_whole, levels))
-    called = {level: int(level) if whole else level for level in levels}
-    return dict(sorted(called.items(), key=lambda pair: (isinstance(pair[1], str), pair[1])))
+    if in_files and not declared and all(map(_is_whole, levels)):
+        return {level: int(level) for level in sorted(levels, key=int)}
+    listed = [level for level in declared if level in levels]
+    return {level: level for level in (*listed, *sorted_levels(levels.difference(listed)))}
 
 
-def _merge_spellings(field: Field, counts: Counter[Any]) -> list[str]:
+def _settle_kinds(
+    plan: Plan, ask: Callable[[Census], Sequence[Count]]
+) -> tuple[Plan, Sequence[Count]]:
+    """Count the rows, and again if they show that their first few misled about a column's kind."""
+    counts = ask(Census(plan, is_final=False))
+    on_trial = _perhaps_levels(plan, added(count.strays for count in counts))
+    if on_trial:
+        plan = plan.retyped(dict.fromkeys(on_trial, "text"))
+        counts = ask(Census(plan, is_final=True))
+    kinds: dict[Hashable, Kind] = {}
+    for column, seen in _merge(plan, counts).items():
+        is_varied = column.name in on_trial and len(seen) > 2 * FEW_NUMBERS
+        if kind := "number" if is_varied else _hidden_kind(plan, column, seen, on_trial):
+            kinds[column.name] = kind
+    if kinds:
+        plan = plan.retyped(kinds)
+        counts = ask(Census(plan, is_final=True))
+    return plan, counts
+
+
+def _perhaps_levels(plan: Plan, strays: StraysByColumn) -> list[Hashable]:
+    columns = (*plan.features, *plan.targets * plan.labelled) if strays else ()
+    return [c.name for c in columns if c.name in strays and strays[c.name].may_be_levels]
+
+
+def _hidden_kind(
+    plan: Plan, column: Column, seen: Counter[Any], on_trial: Sequence[Hashable] = ()
+) -> Kind | None:
+    """Return the kind of the values that a feature read as text proves to hold, if any."""
+    if column.kind != "text" or not (column in plan.features or column.name in on_trial):
+        return None
+    kind = kind_of_levels(seen, list(seen.values()))
+    return None if kind == "text" else kind
+
+
+def _merge(plan: Plan, counts: Sequence[Count]) -> dict[Column, Counter[Any]]:
+    merged: dict[Column, Counter[Any]] = {column: Counter() for column, _ in plan.others}
+    for count in counts:
+        for (column, _), seen in zip(plan.others, count.levels, strict=True):
+            merged[column].update(seen)
+    return merged
+
+
+def _merge_spellings(column: Column, counts: Counter[Any]) -> list[str]:
     """Keep only the commonest spelling of each level, and say so."""
     usual: dict[str, Any] = {}
     merges = []
@@ -144,8 +186,8 @@ def _merge_spellings(field: Field, counts: Counter[Any]) -> list[str]:
             merges.append(f"{level!r} as {kept!r}")
             del counts[level]
     note = (
-        f"In column {field.name!r}, read {', '.join(merges[:3])}{' and so on' * (len(merges) > 3)}."
-        f" To keep them apart, pass {option('categorical', [field.name])}."
+        f"In column {column.name!r}, read {', '.join(merges[:3])}{' and so on' * (len(merges) > 3)}"
+        f". To keep them apart, pass {option('categorical', [column.name])}."
     )
     return [note] if merges else []
 
@@ -155,22 +197,16 @@ def _is_whole(level: Any) -> bool:
     return digits.isascii() and digits.isdigit() and spell(level) == str(int(level))
 
 
-def _hides_numbers(plan: Plan, field: Field, seen: Counter[Any] | None) -> bool:
-    if not seen or field.kind != "text" or field not in plan.features:
-        return False
-    return mostly_numbers(list(seen), np.array(list(seen.values())))
+def _refuse_many_levels(plan: Plan, column: Column, n_levels: int) -> None:
+    if column is not plan.group:
+        refuse_many_levels(column.name, n_levels)
+    refuse_many_groups(column, n_levels)
 
 
-def _refuse_many(plan: Plan, field: Field, n_levels: int) -> None:
-    if field is not plan.group:
-        refuse_many_levels(field.name, n_levels)
-    refuse_many_groups(field, n_levels)
-
-
-def refuse_many_groups(field: Field, n_groups: int) -> None:
+def refuse_many_groups(column: Column, n_groups: int) -> None:
     """Refuse a shard column past the limit."""
     if n_groups > MAX_GROUPS:
         raise ValueError(
-            f"Column {field.name!r} names at least {n_groups:,} shards, and the limit is "
+            f"Column {column.name!r} names at least {n_groups:,} shards, and the limit is "
             f"{MAX_GROUPS:,}. Shard by a coarser column."
         )

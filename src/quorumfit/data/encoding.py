@@ -9,8 +9,10 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from quorumfit.contracts import Block, Floats, Layout
-from quorumfit.data.frames import Table, as_matrix, is_plain, to_pandas
-from quorumfit.data.schema import Column, Schema, as_codes, as_numbers, describe
+from quorumfit.data.frames import Table, as_matrix, is_named, is_plain, to_pandas
+from quorumfit.data.schema import Column, Schema, recode, sorted_levels
+from quorumfit.data.series import as_codes, as_numbers, describe, factorize
+from quorumfit.data.strays import StraysByColumn, StrayWarning, refuse_many, stray_notes
 
 #: What a model wants of y: nothing, one number a row, several numbers, or one or more labels.
 TargetKind: TypeAlias = Literal["none", "number", "numbers", "labels"]
@@ -28,22 +30,23 @@ class Request(NamedTuple):
     engine: Any = None
 
 
-def learn(table: Table, y: Any, weights: Any, kind: TargetKind) -> tuple[Schema, Block]:
-    """Decide what the columns are, and encode them."""
+def learn(table: Table, y: Any, weights: Any, kind: TargetKind) -> tuple[Schema, Block, list[str]]:
+    """Decide what the columns are, and encode them. Return also what the user must be told."""
+    strays: StraysByColumn = {}
     n_rows, n_columns = table.shape
     if n_rows == 0 or n_columns == 0:
         raise ValueError(
             f"The table is empty: it has {n_rows} samples (rows) and {n_columns} features. "
             "Check the selection or filter that made it."
         )
-    named = isinstance(table, pd.DataFrame) and all(isinstance(c, str) for c in table.columns)
+    named = isinstance(table, pd.DataFrame) and is_named(table.columns)
     names = list(table.columns) if named else [f"x{i}" for i in range(n_columns)]  # type: ignore[union-attr]
     if isinstance(table, np.ndarray):
         features, numbers, codes = tuple(map(Column, names)), table, np.empty((n_rows, 0), np.int32)
     else:
         dtypes = table.dtypes.tolist()
         described = {
-            at: describe(names[at], table.iloc[:, at])
+            at: describe(names[at], table.iloc[:, at], strays)
             for at, dtype in enumerate(dtypes)
             if not is_plain(dtype)
         }
@@ -52,13 +55,16 @@ def learn(table: Table, y: Any, weights: Any, kind: TargetKind) -> tuple[Schema,
         )
         encoded = {at: cells for at, (_, cells) in described.items()}
         numbers, codes = _stack(features, table, dtypes, encoded)
-    target_columns, targets = _learn_targets(y, n_rows, kind)
-    block = Block(numbers, codes, targets, check_weights(weights, n_rows), np.arange(n_rows))
-    return Schema(features, target_columns, named), block
+    target_columns, targets = _learn_targets(y, n_rows, kind, strays)
+    weights = check_weights(_weights_as_numbers(weights, strays), n_rows)
+    refuse_many(strays, n_rows, in_files=False)
+    block = Block(numbers, codes, targets, weights, np.arange(n_rows))
+    return Schema(features, target_columns, named), block, stray_notes(strays)
 
 
 def encode(schema: Schema, table: Table, y: Any = None, weights: Any = None) -> Block:
     """Encode more rows as `schema` says. Named columns are matched by name."""
+    strays: StraysByColumn = {}
     n_rows = len(table)
     table = _select(schema, table)
     if isinstance(table, np.ndarray) and not schema.categories:
@@ -67,7 +73,7 @@ def encode(schema: Schema, table: Table, y: Any = None, weights: Any = None) -> 
         frame = pd.DataFrame(table) if isinstance(table, np.ndarray) else table
         dtypes = frame.dtypes.tolist()
         encoded = {
-            at: _encode(column, frame.iloc[:, at])
+            at: _encode(column, frame.iloc[:, at], strays)
             for at, column in enumerate(schema.features)
             if column.kind != "number" or not is_plain(dtypes[at])
         }
@@ -82,15 +88,31 @@ def encode(schema: Schema, table: Table, y: Any = None, weights: Any = None) -> 
                 f"y has {len(columns)} columns, but the model has {len(schema.targets)}."
             )
         pairs = zip(schema.targets, columns, strict=True)
-        targets = _stack_targets([(c, _encode(c, cells)) for c, (_, cells) in pairs])
-    return Block(numbers, codes, targets, check_weights(weights, n_rows), np.arange(n_rows))
+        targets = _stack_targets([(c, _encode(c, cells, strays)) for c, (_, cells) in pairs])
+    weights = check_weights(_weights_as_numbers(weights, strays), n_rows)
+    warn_of_strays(strays, n_rows, in_files=False)
+    return Block(numbers, codes, targets, weights, np.arange(n_rows))
+
+
+def warn_of_strays(strays: StraysByColumn, n_rows: int, in_files: bool) -> None:
+    """Tell of the words in rows that a fitted model was given, or refuse them if they are many."""
+    refuse_many(strays, n_rows, in_files)
+    for note in stray_notes(strays):
+        warnings.warn(note, StrayWarning, stacklevel=2)
+
+
+def _weights_as_numbers(weights: Any, strays: StraysByColumn) -> Any:
+    cells = to_pandas(weights)
+    if not isinstance(cells, pd.Series):
+        return cells
+    return as_numbers(Column(cells.name or "sample_weight"), cells, strays)
 
 
 def check_weights(weights: Any, n_rows: int) -> Floats | None:
     """Return one weight a row. NaN marks a row as incomplete, like any other missing cell."""
     if weights is None:
         return None
-    weights = np.asarray(weights, dtype=np.float64)
+    weights = np.asarray(to_pandas(weights), dtype=np.float64)
     if weights.ndim == 0:
         weights = np.full(n_rows, weights)
     if weights.shape != (n_rows,):
@@ -124,6 +146,8 @@ def layout_of(schema: Schema, single_precision: bool = False, max_weight: float 
 def _select(schema: Schema, table: Table) -> Table:
     names = [column.name for column in schema.features]
     if schema.named and isinstance(table, pd.DataFrame):
+        if not is_named(table.columns):
+            table = table.rename(columns=str)
         present = table.columns.tolist()
         if present == names:
             return table
@@ -135,28 +159,13 @@ def _select(schema: Schema, table: Table) -> Table:
         return table[names]
     if table.shape[1] != len(names):
         raise ValueError(f"X has {table.shape[1]} features, but the model has {len(names)}.")
-    return table
+    numbered = [str(at) for at in range(len(names))]
+    is_shuffled = isinstance(table, pd.DataFrame) and set(table.columns) == set(numbered)
+    return table[numbered] if is_shuffled else table
 
 
-def _encode(column: Column, cells: pd.Series) -> NDArray[Any]:
-    if column.kind == "category":
-        return as_codes(column, cells)
-    return encode_numbers(column, cells)
-
-
-def encode_numbers(column: Column, cells: pd.Series) -> NDArray[Any]:
-    """Return a column of numbers or dates as floats."""
-    if column.kind == "date":
-        try:
-            # As text, 20240131 is a date and a spreadsheet's serial number is none.
-            given = cells.astype("string") if cells.dtype.kind in "fiu" else cells
-            cells = pd.to_datetime(given, format="ISO8601", utc=True)
-        except ValueError:
-            raise ValueError(
-                f"Column {column.name!r} held dates in the fit, but now has values such as "
-                f"{cells.dropna().iloc[:3].tolist()}. Convert it with pandas.to_datetime."
-            ) from None
-    return as_numbers(column.name, cells)
+def _encode(column: Column, cells: pd.Series, strays: StraysByColumn) -> NDArray[Any]:
+    return as_codes(column, cells) if column.is_words else as_numbers(column, cells, strays)
 
 
 def _stack(
@@ -172,27 +181,35 @@ def _stack(
         numbers = as_matrix(frame, dtypes, numeric)
     else:
         numbers = np.stack(
-            [encoded[at] if at in encoded else as_numbers(at, frame.iloc[:, at]) for at in numeric]
+            [encoded[at] if at in encoded else _as_floats(frame.iloc[:, at]) for at in numeric]
         ).T
     codes = np.stack(coded, axis=1, dtype=np.int32) if coded else np.empty((len(frame), 0), "i4")
     return numbers, codes
+
+
+def _as_floats(cells: pd.Series) -> NDArray[Any]:
+    return as_numbers(Column(cells.name), cells, {})
 
 
 def _is_floats(y: Any, n_rows: int) -> bool:
     return type(y) is np.ndarray and y.shape == (n_rows,) and y.dtype.kind == "f"
 
 
-def _learn_targets(y: Any, n_rows: int, kind: TargetKind) -> tuple[tuple[Column, ...], Floats]:
+def _learn_targets(
+    y: Any, n_rows: int, kind: TargetKind, strays: StraysByColumn
+) -> tuple[tuple[Column, ...], Floats]:
     if kind == "none":
         return (), np.empty((n_rows, 0))
     if y is None:
         raise ValueError("This estimator requires y to be passed, but the target y is None.")
     if _is_floats(y, n_rows) and kind != "labels":
         return (Column("y"),), np.ascontiguousarray(y, dtype=np.float64)[:, None]
+    y = to_pandas(y)
+    y = y if hasattr(y, "ndim") else np.asarray(y)
     columns = _target_columns(y, n_rows)
     if kind == "number" and len(columns) != 1:
         raise ValueError(f"y has {len(columns)} columns. Fit one model for each of them.")
-    if len(columns) == 1 and np.asarray(y).ndim == 2 and kind != "numbers":
+    if len(columns) == 1 and y.ndim == 2 and kind != "numbers":
         from sklearn.exceptions import DataConversionWarning
 
         warnings.warn(
@@ -203,10 +220,12 @@ def _learn_targets(y: Any, n_rows: int, kind: TargetKind) -> tuple[tuple[Column,
     learned = []
     for name, cells in columns:
         if kind == "labels":
-            codes, levels = pd.factorize(cells.replace([np.inf, -np.inf], np.nan), sort=True)
-            learned.append((Column(name, "category", tuple(levels.tolist())), codes))
+            # Whatever their declared order: scikit-learn takes `classes_` to be sorted.
+            codes, seen = factorize(cells)
+            column = Column(name, "category", tuple(sorted_levels(seen)))
+            learned.append((column, recode(column, codes, seen)))
         else:
-            learned.append((Column(name), as_numbers(name, cells)))
+            learned.append((Column(name), as_numbers(Column(name), cells, strays)))
     return tuple(column for column, _ in learned), _stack_targets(learned)
 
 

@@ -10,20 +10,23 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from quorumfit.data.batches import Batch, Coded, Plan, side_by_side
+from quorumfit.data.cells import as_floats
+from quorumfit.data.kinds import stored_column
 from quorumfit.data.readers import WHOLE, Part, ReadOptions, Table, open_table
+from quorumfit.data.schema import Column
 
 
 class FilePortion:
     """A `Portion` that opens its file where it is first read."""
 
-    def __init__(self, path: Path, options: ReadOptions, part: Part = WHOLE) -> None:
+    def __init__(self, path: Path, options: ReadOptions, label: str, part: Part = WHOLE) -> None:
         self.key = (path, part)
         self.inputs: dict[Any, Any] = {}
-        self._options = options
+        self._options, self._label = options, label
 
     @cached_property
     def table(self) -> Table:
-        return open_table(self.key[0], self._options)
+        return open_table(self.key[0], self._options, self._label)
 
     @property
     def is_costly(self) -> bool:
@@ -31,35 +34,45 @@ class FilePortion:
 
     def split(self, n_parts: int) -> list["FilePortion"]:
         """Divide a whole file."""
-        parts = [FilePortion(self.key[0], self._options, p) for p in self.table.split(n_parts)]
-        for part in parts:
-            part.table = self.table
-        return parts
+        parts = self.table.split(n_parts)
+        portions = [FilePortion(self.key[0], self._options, self._label, part) for part in parts]
+        for portion in portions:
+            portion.table = self.table
+        return portions
 
     def peek(self, plan: Plan) -> tuple[int, bool] | None:
-        self.table.find(list(_wanted(plan)))
-        n_rows = self.table.count_rows(self.key[1])
-        names = [str(field.name) for field in plan.numbers]
-        return None if n_rows is None else (n_rows, self.table.is_single_precision(names))
+        table, wanted = self.table, _wanted(plan)
+        positions = table.find([column.name for column in wanted])
+        n_rows = table.count_rows(self.key[1])
+        if n_rows is None:
+            return None
+        types = table.original_types()
+        if any(
+            stored_column(column.name, types[at]).is_words and not column.is_words
+            for at, column in zip(positions, wanted, strict=True)
+        ):
+            return None  # Values that are stored as text may have words among them.
+        return n_rows, {types[at] for at in positions[: len(plan.numbers)]} == {pa.float32()}
 
     def batches(self, plan: Plan) -> Iterator[Batch]:
         return (batch for batch, _ in self.read(plan, original=False))
 
     def read(self, plan: Plan, original: bool) -> Iterator[tuple[Batch, pa.Table | None]]:
         """Load the rows in order, on request with all their original cells."""
-        numbers = [str(field.name) for field in plan.numbers]
+        numbers = [str(column.name) for column in plan.numbers]
         for piece in self.table.pieces(_wanted(plan), self.key[1], original=original):
             values = piece.values
             others = [
-                (_as_coded if coded else _as_floats)(values.column(field.name))
-                for field, coded in plan.others
+                (_as_coded if coded else as_floats)(values.column(column.name))
+                for column, coded in plan.others
             ]
-            yield Batch(_as_matrix(values, numbers), others), piece.original
+            yield Batch(_as_matrix(values, numbers), others, piece.strays), piece.original
 
 
-def _wanted(plan: Plan) -> dict[str, Any]:
-    fields = [*plan.numbers, *(field for field, _ in plan.others)]
-    return {str(field.name): "text" if field.kind == "category" else field.kind for field in fields}
+def _wanted(plan: Plan) -> list[Column]:
+    """List the numeric features first. A column with two roles is read once."""
+    columns = [*plan.numbers, *(column for column, _ in plan.others)]
+    return list({column.name: column for column in columns}.values())
 
 
 def _as_matrix(values: pa.Table, names: list[str]) -> NDArray[Any]:
@@ -68,13 +81,7 @@ def _as_matrix(values: pa.Table, names: list[str]) -> NDArray[Any]:
         batches = columns.to_batches()
         if len(batches) == 1:  # Arrow's allocator reuses memory, where NumPy's maps it afresh.
             return batches[0].to_tensor(null_to_nan=True, row_major=False).to_numpy()
-    return side_by_side([_as_floats(column) for column in columns.columns], len(values))
-
-
-def _as_floats(column: pa.ChunkedArray) -> NDArray[Any]:
-    if pa.types.is_timestamp(column.type):
-        return column.cast(pa.int64()).to_numpy() / 1e6
-    return (column.cast(pa.float64()) if column.type == pa.bool_() else column).to_numpy()
+    return side_by_side([as_floats(column) for column in columns.columns], len(values))
 
 
 def _as_coded(column: pa.ChunkedArray) -> Coded:

@@ -1,10 +1,9 @@
 """Turns files into shards, once they have agreed on their columns."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 
 from quorumfit.contracts import BadReply
 from quorumfit.data import stash
-from quorumfit.data.batches import Batch, Field, Plan, join
+from quorumfit.data.batches import Batch, Plan, join
 from quorumfit.data.census import agree, in_order
 from quorumfit.data.encoding import Request
 from quorumfit.data.file_portion import FilePortion
@@ -21,12 +20,20 @@ from quorumfit.data.memory import MemorySource
 from quorumfit.data.names import find_name, fold_name
 from quorumfit.data.readers import ReadError, Table
 from quorumfit.data.sampling import auto_shard_count
+from quorumfit.data.schema import Column, Kind
 from quorumfit.data.spread import Roster, SpreadSource
 
 #: In a tie between files the earlier kind wins, since reading words as numbers names the cells.
-_KINDS = ("number", "date", "flag", "category", "text")
+_KINDS: tuple[Kind, ...] = ("number", "date", "flag", "category", "text")
 
-Header = dict[str, str | None]  # a file's columns in order, each with its kind
+
+@dataclass(frozen=True)
+class Header:
+    """One file's columns in order."""
+
+    columns: list[Column]
+    implied: list[str]  # as in `Table.implied`
+    index: tuple[str, ...]
 
 
 class _TooLarge(Exception):
@@ -46,18 +53,22 @@ class Describe:
         """Describe a file that is open."""
         names = [name for name in table.names if name]
         wanted = [name for name in names if self.wanted is None or fold_name(name) in self.wanted]
-        return {**dict.fromkeys(names), **table.kinds(wanted)}
+        known = {column.name: column for column in table.describe(wanted)}
+        columns = [known.get(name, Column(name, "empty")) for name in names]
+        return Header(columns, table.implied, table.index)
 
     def screen(self, answer: Header, n_rows: int | None) -> None:
-        if not all(isinstance(n, str) and kind in (None, *_KINDS) for n, kind in answer.items()):
+        names = [*answer.implied, *answer.index, *(column.name for column in answer.columns)]
+        kinds = {column.kind for column in answer.columns}
+        if not (all(isinstance(name, str) for name in names) and kinds <= {"empty", *_KINDS}):
             raise BadReply("its list of columns is damaged")
 
 
-class Casting:
+class Roles:
     """Gives the files' columns their roles."""
 
     def __init__(self, files: Files, request: Request) -> None:
-        self.notes: list[str] = []
+        self.notes = files.notes
         self._files = files
         self._kind = request.targets
         self._targets = [] if self._kind == "none" else column_names(request.y, "y")
@@ -87,37 +98,41 @@ class Casting:
             ]
 
         targets, weight, group = map(find, (self._targets, self._weight, self._group))
+        filled = {name for name, column in columns.items() if column.kind != "empty"}
         if files.features is None:
-            free = [name for name in columns if name not in (*targets, *weight, *group)]
+            taken = {*targets, *weight, *group}
+            implied = {name for header in headers for name in header.implied}
+            free = [name for name in columns if name not in taken and name not in implied]
             common = [name for name in free if 2 * n_holders[name] >= len(headers)]
-            features = [name for name in common if columns[name]]
+            features = [name for name in common if name in filled]
             self._note("most files lack them", set(free) - set(common))
-            self._note("they are empty", set(common) - set(features))
-            keys = set(re.findall(r"([^/=\n]+)=[^/\n]*/", "\n".join(files.labels)))
-            self._note("they are only in the names of folders", keys - set(columns))
+            self._note("they are empty", set(common) - filled)
+            self._note("they are the index", {n for h in headers for n in h.index} - taken)
         else:
             features = list(dict.fromkeys(find(files.features)))
         if clash := set(features) & set(targets):
             raise ValueError(f"{clash.pop()!r} is both a feature and the target. Choose one role.")
-        if not any(columns.values()):
+        if not filled:
             raise ReadError(f"{where} has column names but no rows.")
         if not features:
             raise ValueError(f"{where} has no column to use as a feature.")
-        if empty := [name for name in (*features, *targets, *weight, *group) if not columns[name]]:
+        # Every row has a shard, so there NA is a name.
+        words = [name for name in group if columns[name].kind in ("text", "empty")]
+        for name in (*words, *find(files.categorical)):
+            columns[name] = replace(columns[name], kind="category")
+        if empty := [n for n in (*features, *targets, *weight) if n not in filled]:
             raise ReadError(
                 f"{where} has no value in column {empty[0]!r}. Leave it out, or fill it."
             )
-        kinds = {name: str(kind) for name, kind in columns.items()}
-        kinds |= dict.fromkeys(find(files.categorical), "category")
         measured = weight if self._kind == "labels" else [*weight, *targets]
-        kinds |= {name: "number" for name in measured if kinds[name] in ("text", "category")}
+        columns |= {name: Column(name) for name in measured if columns[name].is_words}
         return Plan(
-            tuple(Field(name, kinds[name]) for name in features),
-            tuple(Field(name, kinds[name]) for name in targets),
+            tuple(columns[name] for name in features),
+            tuple(columns[name] for name in targets),
             self._kind == "labels",
-            Field(weight[0], kinds[weight[0]]) if weight else None,
-            Field(group[0], kinds[group[0]]) if group else None,
-            typed=True,
+            columns[weight[0]] if weight else None,
+            replace(columns[group[0]]) if group else None,
+            in_files=True,
         )
 
     def _note(self, reason: str, names: set[str]) -> None:
@@ -128,15 +143,15 @@ class Casting:
 def open_files(X: Any, request: Request) -> MemorySource | SpreadSource:
     """Make a shard of each file. A lone file is divided, in memory if it fits there."""
     files = as_files(X)
-    casting = Casting(files, request)
-    portions, labels = [FilePortion(path, files.options) for path in files.paths], files.labels
+    roles = Roles(files, request)
+    portions, labels = [files.portion(path) for path in files.paths], files.labels
     if len(portions) == 1:
         table = portions[0].table
-        plan = casting.plan([casting.describe.header(table)])
+        plan = roles.plan([roles.describe.header(table)])
         n_rows, n_columns = table.estimate_rows(), len(plan.numbers) + len(plan.others)
         if 8 * n_rows * n_columns <= stash.ROW_BYTES:
             with suppress(_TooLarge):  # Compression can hide a file's size.
-                return _load(portions[0], plan, request, casting.notes)
+                return _load(portions[0], plan, request, roles.notes)
         count = (
             auto_shard_count(n_rows, n_columns) if request.n_shards == "auto" else request.n_shards
         )
@@ -146,11 +161,11 @@ def open_files(X: Any, request: Request) -> MemorySource | SpreadSource:
     else:
 
         def ask(source: SpreadSource, panel: Roster) -> Plan:
-            return casting.plan(list(source.canvass(panel, casting.describe, "describe").values()))
+            return roles.plan(list(source.canvass(panel, roles.describe, "describe").values()))
 
         extents = [_size(path) for path in files.paths]
         source = SpreadSource(labels, [[portion] for portion in portions], ask, extents=extents)
-    source.notes = casting.notes
+    source.notes = roles.notes
     return source
 
 
@@ -171,31 +186,37 @@ def _load(portion: FilePortion, plan: Plan, request: Request, notes: list[str]) 
     plan, schema, _ = agree(plan, lambda census: [census.count(read(census.plan))], notes)
     labels = None
     if plan.group:
-        groups = [batch.others[-1] for batch in batches]
-        called = in_order(plan.group, {level for group in groups for level in group.levels})
+        groups = [batch.groups(plan) for batch in batches]
+        seen = {level for group in groups for level in group.levels}
+        called = in_order(seen, plan.group.levels, in_files=True)
         labels = np.concatenate(
-            [np.array([*map(called.get, levels), None], object)[codes] for codes, levels in groups]
+            [np.array([*map(called.get, levels)], object)[codes] for codes, levels in groups]
         )
-    source = MemorySource(schema, join([b.encode(plan, schema) for b in batches]), labels, request)
-    source.notes = notes
-    return source
+    block = join([batch.encode(plan, schema) for batch in batches])
+    return MemorySource(schema, block, notes, labels, request)
 
 
-def _merge(headers: Sequence[Header]) -> tuple[Header, Counter[str]]:
+def _merge(headers: Sequence[Header]) -> tuple[dict[str, Column], Counter[str]]:
     """Return every column with its usual kind, and how many files have each."""
-    spellings = Counter(name for header in headers for name in header)
+    names = [[str(column.name) for column in header.columns] for header in headers]
+    spellings = Counter(name for some in names for name in some)
     usual = {fold_name(name): name for name, _ in reversed(spellings.most_common())}
-    votes: dict[str, Counter[str | None]] = defaultdict(Counter)
-    for header in headers:
-        folded = Counter(map(fold_name, header))
-        for name, kind in header.items():
+    alike: dict[str, list[Column]] = defaultdict(list)
+    for some, header in zip(names, headers, strict=True):
+        folded = Counter(map(fold_name, some))
+        for name, column in zip(some, header.columns, strict=True):
             # Names that differ only in case are one column, unless a file has both.
-            votes[usual[fold_name(name)] if folded[fold_name(name)] == 1 else name][kind] += 1
-    kinds: Header = {}
-    for name, vote in votes.items():
-        cast = [kind for kind in _KINDS if vote[kind]]
-        kinds[name] = max(cast, key=vote.__getitem__, default=None)
-    return kinds, Counter({name: vote.total() for name, vote in votes.items()})
+            alike[usual[fold_name(name)] if folded[fold_name(name)] == 1 else name].append(column)
+    merged = {name: _usual(name, columns) for name, columns in alike.items()}
+    return merged, Counter({name: len(columns) for name, columns in alike.items()})
+
+
+def _usual(name: str, columns: list[Column]) -> Column:
+    votes = [column.kind for column in columns]
+    kind = max((kind for kind in _KINDS if kind in votes), key=votes.count, default=None)
+    # The file that declares the most levels knows their order best.
+    orders = sorted((c.levels for c in columns if c.kind == kind), key=len, reverse=True)
+    return Column(name, kind or "empty", tuple({level: 0 for one in orders for level in one}))
 
 
 def _size(path: Path) -> int:

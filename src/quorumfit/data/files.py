@@ -1,7 +1,7 @@
 """Files as the input of a fit or a prediction."""
 
-import glob
 import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,12 +11,17 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from quorumfit.contracts import Block
-from quorumfit.data.batches import Field, Plan
+from quorumfit.contracts import Block, QuorumWarning
+from quorumfit.data.batches import Plan
+from quorumfit.data.encoding import warn_of_strays
 from quorumfit.data.file_portion import FilePortion
-from quorumfit.data.readers import ReadError, ReadOptions, Table, is_table
+from quorumfit.data.finding import find_files
+from quorumfit.data.readers import ReadError, ReadOptions, Table
 from quorumfit.data.schema import Column, Schema
+from quorumfit.data.strays import StraysByColumn, added
 from quorumfit.outputs import Location
+
+_MOST_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,7 @@ class Files:
     shard_by : str, optional
         A column that names each row's shard, in place of its file.
     categorical : list of str, optional
-        Columns that hold categories though they look like numbers.
+        Columns whose values are levels as they stand: codes that look like numbers, or "NA".
     missing : list of str, optional
         More spellings of a missing value.
     separator : str, optional
@@ -52,6 +57,8 @@ class Files:
         The decimal mark.
     date_order : {"dmy", "mdy"}, optional
         Whether 01/02/2024 has the day or the month first.
+    latest_year : int, optional
+        The last year that a two-digit year can mean. By default, ten years from now.
     encoding : str, optional
         Needed only for encodings other than UTF-8, UTF-16 and cp1252.
     header : int, optional
@@ -65,6 +72,8 @@ class Files:
         The files that were found.
     labels : list of str
         Their names in `shards_`: each path below the folder that they share.
+    passed_over : list of str
+        What the folders also hold, and is not read.
     """
 
     def __init__(
@@ -78,17 +87,15 @@ class Files:
         separator: str | None = None,
         decimal: str | None = None,
         date_order: str | None = None,
+        latest_year: int | None = None,
         encoding: str | None = None,
         header: int | None = None,
         sheet: str | None = None,
     ) -> None:
-        found = [path for entry in as_list(paths) for path in _expand(Path(entry).expanduser())]
-        if not found:
-            raise ValueError("No file was given.")
-        # A file named twice would have two votes.
-        self.paths = list({path.resolve(): path.absolute() for path in found}.values())
-        root = os.path.commonpath([path.parent for path in self.paths])
-        self.labels = [path.relative_to(root).as_posix() for path in self.paths]
+        self.paths, others = find_files(Path(entry).expanduser() for entry in as_list(paths))
+        self._root = os.path.commonpath([path.parent for path in self.paths])
+        self.labels = [self._label(path) for path in self.paths]
+        self.passed_over = [self._label(path) for path in others]
         self.features = None if features is None else as_list(features)
         self.shard_by = shard_by
         self.categorical = as_list(categorical)
@@ -98,6 +105,7 @@ class Files:
             encoding=encoding,
             header=header,
             date_order=date_order,
+            latest_year=latest_year,
             sheet=sheet,
             missing=tuple(map(str, as_list(missing))),
         )
@@ -106,11 +114,21 @@ class Files:
         more = f" and {len(self.paths) - 1:,} more" if len(self.paths) > 1 else ""
         return f"Files({str(self.paths[0])!r}{more})"
 
+    @property
+    def notes(self) -> list[str]:
+        """What the user must be told about the choice of files."""
+        if not self.passed_over:
+            return []
+        n_more = len(self.passed_over) - _MOST_NAMED
+        named = ", ".join(self.passed_over[:_MOST_NAMED]) + f" and {n_more:,} more" * (n_more > 0)
+        return [f"Did not read {named}. To read such files, name them or give a pattern."]
+
     def read_rows(
         self,
         schema: Schema,
         y: str | Sequence[str] | None = None,
         *,
+        sample_weight: str | None = None,
         original: bool = False,
         paths: Sequence[Path] | None = None,
     ) -> Iterator[Rows]:
@@ -122,17 +140,31 @@ class Files:
             The model's `schema_`.
         y : str or list of str, optional
             The columns to read as targets.
+        sample_weight : str, optional
+            The column to read as weights.
         original : bool, default False
-            Whether to add all columns as the file has them: text, except for Parquet.
+            Whether to add all columns as the file has them: text, except for Parquet and Feather.
         paths : list of Path, optional
             Only these of `paths`, as when a fit has found the others damaged.
         """
+        for note in self.notes if paths is None else ():
+            warnings.warn(note, QuorumWarning, stacklevel=2)
         for path in self.paths if paths is None else paths:
-            portion = FilePortion(path, self.options)
-            plan, first_row = _plan_for(schema, y, portion.table), 1
+            portion = self.portion(path)
+            plan, n_rows = _plan_for(schema, y, sample_weight, portion.table), 0
+            strays: StraysByColumn = {}
             for batch, cells in portion.read(plan, original):
-                yield Rows(path, first_row, batch.encode(plan, schema), cells)
-                first_row += len(batch)
+                strays = added([strays, batch.strays])
+                yield Rows(path, n_rows + 1, batch.encode(plan, schema), cells)
+                n_rows += len(batch)
+            warn_of_strays(strays, n_rows, in_files=True)
+
+    def portion(self, path: Path) -> FilePortion:
+        """Return one of `paths`, ready to be read."""
+        return FilePortion(path, self.options, self._label(path))
+
+    def _label(self, path: Path) -> str:
+        return Path(os.path.relpath(path, self._root)).as_posix()
 
 
 def as_files(X: Any) -> Files:
@@ -155,37 +187,19 @@ def column_names(given: Any, role: str) -> list[str]:
     return list(names)
 
 
-def map_files(function: Callable[[Block], NDArray[Any]], schema: Schema, X: Any, y: Any) -> Any:
+def map_files(
+    function: Callable[[Block], NDArray[Any]], schema: Schema, X: Any, y: Any, weight: str | None
+) -> Any:
     """Apply a function that gives one result a row, to the files in order."""
     files = as_files(X)
-    results = [function(rows.block) for rows in files.read_rows(schema, y) if len(rows.block.rows)]
+    blocks = (rows.block for rows in files.read_rows(schema, y, sample_weight=weight))
+    results = [function(block) for block in blocks if len(block.rows)]
     if not results:
         raise ValueError(f"{files!r} has column names but no rows.")
     return np.concatenate(results)
 
 
-def _expand(path: Path) -> list[Path]:
-    if path.is_dir():
-        # Leading dots, underscores and tildes mark the by-products of editors and of Spark.
-        found = [
-            file
-            for file in sorted(path.rglob("*"))
-            if is_table(file)
-            and file.is_file()
-            and not any(name.startswith((".", "_", "~$")) for name in file.relative_to(path).parts)
-        ]
-        if not found:
-            raise ReadError(f"The folder {path} holds no CSV, TSV, Parquet or Excel file.")
-        return found
-    if path.exists() or glob.escape(str(path)) == str(path):
-        return [path]
-    matches = sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207  # It may be absolute.
-    if not matches:
-        raise ReadError(f"No file matches {path}.")
-    return [file for match in matches for file in _expand(Path(match))]
-
-
-def _plan_for(schema: Schema, y: Any, table: Table) -> Plan:
+def _plan_for(schema: Schema, y: Any, weight: str | None, table: Table) -> Plan:
     features = schema.features
     targets = column_names(y, "y")
     if targets and len(targets) != len(schema.targets):
@@ -193,23 +207,27 @@ def _plan_for(schema: Schema, y: Any, table: Table) -> Plan:
             f"y names {len(targets)} columns, but the model has {len(schema.targets)}."
         )
     if not schema.named:
-        taken = table.find(targets)
+        taken = table.find([*targets, *table.implied, *[weight] * bool(weight)])
         names = [name for at, name in enumerate(table.names) if name and at not in taken]
         if len(names) != len(features):
             raise ReadError(
-                f"{table.path} has {len(names)} columns, but the model was fitted on "
+                f"{table.label} has {len(names)} columns, but the model was fitted on "
                 f"{len(features)} that had no names. Give it those columns alone, in their order."
             )
         features = tuple(replace(c, name=name) for c, name in zip(features, names, strict=True))
     named = [replace(c, name=name) for c, name in zip(schema.targets, targets, strict=False)]
-    stored = table.kinds([str(column.name) for column in (*features, *named)])
+    stored = {c.name: c.kind for c in table.describe([c.name for c in (*features, *named)])}
 
-    def field(column: Column) -> Field:
-        kind = stored[str(column.name)]
+    def as_read(column: Column) -> Column:
+        kind = stored[column.name]
         if column.kind != "category":
-            return Field(column.name, "flag" if kind == "flag" else column.kind)
+            return Column(column.name, "flag" if kind == "flag" else column.kind)
         by_value = kind in ("number", "flag") and not any(isinstance(v, str) for v in column.levels)
-        return Field(column.name, str(kind) if by_value else "text", column.levels)
+        return replace(column, kind=kind if by_value else "text")
 
-    labelled = any(column.kind == "category" for column in named)
-    return Plan(tuple(map(field, features)), tuple(map(field, named)), labelled)
+    return Plan(
+        tuple(map(as_read, features)),
+        tuple(map(as_read, named)),
+        any(column.kind == "category" for column in named),
+        Column(weight) if weight else None,
+    )

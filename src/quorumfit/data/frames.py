@@ -1,7 +1,6 @@
 """Any table in memory as a pandas DataFrame or an array, copying the numbers only when it must."""
 
-import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,31 +12,55 @@ from quorumfit.data.names import find_name
 Table: TypeAlias = pd.DataFrame | NDArray[Any]
 
 
+def is_dask(X: Any) -> bool:
+    """Say whether X is a Dask collection, without importing Dask."""
+    return hasattr(type(X), "__dask_graph__")
+
+
 def as_table(X: Any) -> Table:
-    """Return X as a pandas DataFrame or a two-dimensional array of floats."""
+    """Return X as a two-dimensional array of floats, or a DataFrame with `column_labels`."""
     if type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype in (np.float64, np.float32):
         return X
-    X = to_pandas(X)
+    X = X if isinstance(X, np.ndarray) else to_pandas(X)
     if not isinstance(X, pd.DataFrame):
         return _as_array(X)
-    if X.columns.has_duplicates:
-        repeated = X.columns[X.columns.duplicated()].unique().tolist()
+    labels = column_labels(X.columns)
+    return X if labels is X.columns else X.set_axis(labels, axis=1)
+
+
+def column_labels(columns: pd.Index) -> pd.Index:
+    """Return names as text, so that they can be matched. The labels 0, 1, 2... are no names."""
+    if not is_named(columns) and columns.tolist() != list(range(len(columns))):
+        columns = pd.Index(map(_as_name, columns), object)
+    if columns.has_duplicates:
+        repeated = columns[columns.duplicated()].unique().tolist()
         raise ValueError(f"These column names occur twice: {repeated}. Rename or drop them.")
-    return X
+    return columns
+
+
+def is_named(columns: pd.Index) -> bool:
+    """Say whether all labels are text."""
+    return columns.inferred_type == "string"
+
+
+def _as_name(label: Hashable) -> str:
+    parts = label if isinstance(label, tuple) else [label]
+    return "_".join(filter(None, map(str, parts)))
 
 
 def to_pandas(given: Any) -> Any:
-    """Convert a Polars or Arrow table or column, and return anything else as it is."""
-    if isinstance(given, pd.DataFrame | pd.Series) or not hasattr(given, "to_pandas"):
+    """Convert another library's table or column, or a masked array. Return all else as it is."""
+    if isinstance(given, np.ma.MaskedArray) and given.ndim in (1, 2):
+        return pd.Series(given) if given.ndim == 1 else pd.DataFrame(given)
+    if isinstance(given, pd.DataFrame | pd.Series | np.ndarray | list | None):
         return given
-    polars = sys.modules.get("polars")
-    if polars and isinstance(given, polars.DataFrame) and given.width:
-        return _from_polars(given)
-    return _converted(given)
+    import narwhals
 
-
-def _converted(given: Any) -> Any:
-    converted = given.to_pandas()
+    frame = narwhals.from_native(given, pass_through=True, allow_series=True)
+    frame = frame.collect() if isinstance(frame, narwhals.LazyFrame) else frame
+    if not hasattr(frame, "to_pandas"):
+        return given
+    converted = frame.to_pandas()
     if isinstance(converted, pd.Series):
         return _with_sorted_levels(converted)
     for at, dtype in enumerate(converted.dtypes):
@@ -88,20 +111,6 @@ def _as_array(X: Any) -> NDArray[Any]:
     return check_array(
         X, dtype=[np.float64, np.float32], ensure_all_finite=False, ensure_min_samples=0
     )
-
-
-def _from_polars(frame: Any) -> pd.DataFrame:
-    """Copy the floats once, into one block. Only the other columns go through Arrow."""
-    names, dtypes = frame.columns, frame.dtypes
-    floats = [name for name, dtype in zip(names, dtypes, strict=True) if dtype.is_float()]
-    numbers = (frame if len(floats) == len(names) else frame[:, floats]).to_numpy()
-    converted = pd.DataFrame(
-        numbers.reshape(len(frame), len(floats)), columns=pd.Index(floats, object), copy=False
-    )
-    if len(floats) == len(names):
-        return converted
-    others = _converted(frame[:, [not dtype.is_float() for dtype in dtypes]])
-    return pd.concat([converted, others], axis=1)[names]
 
 
 def _with_sorted_levels(cells: pd.Series) -> pd.Series:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from quorumfit.contracts import Block, Flags, Layout, Panel, Tally
 from quorumfit.data.encoding import Request, heaviest, layout_of, learn
-from quorumfit.data.frames import as_table, take_named
+from quorumfit.data.frames import as_table, take_named, to_pandas
 from quorumfit.data.sampling import auto_shard_count, deal, sample_positions
 from quorumfit.data.schema import Schema
 
@@ -51,13 +51,14 @@ class MemorySource:
     """An array or DataFrame, divided by the user's labels or else by dealing."""
 
     in_memory = True
-    notes: Sequence[str] = ()
 
-    def __init__(self, schema: Schema, block: Block, labels: Any, request: Request) -> None:
-        self._schema, self._block = schema, block
+    def __init__(
+        self, schema: Schema, block: Block, notes: Sequence[str], labels: Any, request: Request
+    ) -> None:
+        self._schema, self._block, self.notes = schema, block, notes
         n_rows, n_shards = len(block.rows), request.n_shards
         if labels is not None:
-            self.labels, self._rows = _group(labels, n_rows)
+            self.labels, self._rows = _group(to_pandas(labels), n_rows)
             return
         n_terms = sum(len(column.levels) or 1 for column in self._schema.features)
         count = auto_shard_count(n_rows, n_terms) if n_shards == "auto" else int(n_shards)

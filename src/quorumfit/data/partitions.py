@@ -1,31 +1,31 @@
 """Dask arrays and DataFrames as shards."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import dask
 import dask.array as da
 import numpy as np
 import pandas as pd
-from dask.core import get_dependencies
 from dask.local import get_sync
-from dask.task_spec import TaskRef
 from numpy.typing import NDArray
-from pandas.api import types
 
-from quorumfit.data.batches import Batch, Coded, Field, Plan, side_by_side
-from quorumfit.data.encoding import Request, encode_numbers
-from quorumfit.data.frames import as_table
-from quorumfit.data.lazy import align, by_rows, futures_of, pieces_of
+from quorumfit.data.batches import Batch, Coded, Plan, side_by_side
+from quorumfit.data.encoding import Request
+from quorumfit.data.frames import as_table, column_labels, is_dask, is_named, to_pandas
+from quorumfit.data.graphs import Graph, align, by_rows, partition_sizes
+from quorumfit.data.kinds import stored_column
 from quorumfit.data.names import find_name
 from quorumfit.data.schema import Column
-from quorumfit.data.source import is_dask
+from quorumfit.data.series import as_numbers
 from quorumfit.data.spread import SpreadSource
+from quorumfit.data.strays import StraysByColumn
 
 #: More partitions than this are grouped, unless they are known to be large.
 _MANY_PARTITIONS = 256
 _LARGE_BYTES = 2**27
-#: Partitions that share most of their tasks, as after a shuffle, cannot be made one by one.
+#: Partitions that share most of their tasks cannot be made one by one.
 _MOST_REPETITION = 3
 
 
@@ -76,13 +76,16 @@ def open_partitions(X: Any, request: Request) -> SpreadSource:
     }
     plan = _plan(X, roles, request)
     collections = {"X": X} | {role: c for role, c in roles.items() if is_dask(c)}
-    partitions = _untangle(collections, _MOST_REPETITION)
+    # With no default client Dask would shuffle through a local disk, which machines do not share.
+    method = dask.config.get("dataframe.shuffle.method", None) or (request.engine and "tasks")
+    with dask.config.set({"dataframe.shuffle.method": method}):
+        graph = Graph.of(collections)
+    partitions = None if graph.needs_scheduler else _untangle(graph, _MOST_REPETITION)
     if partitions is None:
-        persist = getattr(request.engine, "persist", lambda them: dask.persist(*them))
-        collections = dict(zip(collections, persist(list(collections.values())), strict=True))
-        partitions = _untangle(collections, np.inf)
+        graph = _persisted(graph, request.engine)
+        partitions = _untangle(graph, np.inf)
         assert partitions is not None
-    sizes = np.array(X.chunks[0] if isinstance(X, da.Array) else [np.nan] * len(partitions))
+    sizes = np.array(partition_sizes(X))
     count = request.n_shards
     if count == "auto":
         count = max(_MANY_PARTITIONS, 8 * np.nansum(sizes) * len(plan.features) // _LARGE_BYTES)
@@ -93,96 +96,83 @@ def open_partitions(X: Any, request: Request) -> SpreadSource:
         lambda *_: plan,
         n_rows=None if np.isnan(sizes).any() else [int(sizes[run].sum()) for run in runs],
     )
-    source.held = collections
+    source.held = graph
     return source
 
 
-def _untangle(collections: Mapping[str, Any], most_repetition: float) -> list[Partition] | None:
+def _untangle(graph: Graph, most_repetition: float) -> list[Partition] | None:
     """Give each partition the tasks that it alone needs, so that any worker can make it."""
-    graph: dict[Any, Any] = {}
-    keys = {}
-    for role, collection in collections.items():
-        pieces = pieces_of(collection)
-        graph |= pieces[0].__dask_graph__()
-        keys[role] = [piece.key for piece in pieces]
-    futures = {key for key, task in graph.items() if isinstance(task, TaskRef) and task.key == key}
-    known = graph | {future.key: future for future in futures_of(*collections.values())}
     partitions, n_tasks = [], 0
-    for at, outputs in enumerate(zip(*keys.values(), strict=True)):
-        tasks, inputs, unseen = {}, set(), list(outputs)
-        while unseen:
-            key = unseen.pop()
-            if key not in graph or key in futures:
-                inputs.add(key)  # A future: it is on the cluster already.
-            elif key not in tasks:
-                tasks[key] = graph[key]
-                named = getattr(graph[key], "dependencies", None)
-                unseen += get_dependencies(known, task=graph[key]) if named is None else named
+    for at, keys in enumerate(zip(*graph.outputs.values(), strict=True)):
+        tasks, futures = graph.needed_for(keys)
         n_tasks += len(tasks)
-        if n_tasks > most_repetition * max(len(graph), 1):
+        if n_tasks > most_repetition * max(len(graph.tasks), 1):
             return None
-        partitions.append(Partition(at, tasks, dict(zip(keys, outputs, strict=True)), inputs))
+        outputs = dict(zip(graph.outputs, keys, strict=True))
+        partitions.append(Partition(at, tasks, outputs, futures))
     return partitions
 
 
+def _persisted(graph: Graph, engine: Any) -> Graph:
+    """Have Dask make all partitions at once: on the engine if it is a client."""
+    pieces = graph.as_delayed()
+    if hasattr(engine, "persist"):
+        made = engine.persist(pieces, optimize_graph=False)
+    else:
+        made = dask.persist(*pieces, optimize_graph=False, scheduler=engine and "threads")
+    return Graph({piece.key: piece.dask[piece.key] for piece in made}, graph.outputs, [])
+
+
 def _plan(X: Any, roles: Mapping[str, Any], request: Request) -> Plan:
-    columns = _fields(X, "x")
-    names = [field.name for field in columns]
-    cast: dict[str, list[Field]] = {}
+    columns = _columns(X, "x")
+    names = [str(column.name) for column in columns]
+    cast: dict[str, list[Column]] = {}
     for role, cells in roles.items():
-        if not isinstance(cells, str):
-            cast[role] = _fields(cells, role)
-        else:
-            cast[role] = [columns[find_name(cells, list(map(str, names)), "X")]]
+        is_name = isinstance(cells, str)
+        cast[role] = [columns[find_name(cells, names, "X")]] if is_name else _columns(cells, role)
     taken = [cast[role][0] for role, cells in roles.items() if isinstance(cells, str)]
-    targets = cast.get("y", [])
+    targets, labelled = cast.get("y", []), request.targets == "labels"
     if request.targets == "number" and len(targets) != 1:
         raise ValueError(f"y has {len(targets)} columns. Fit one model for each of them.")
     return Plan(
-        tuple(field for field in columns if field not in taken),
-        tuple(targets),
-        request.targets == "labels",
-        cast["sample_weight"][0] if "sample_weight" in cast else None,
-        cast["shards"][0] if "shards" in cast else None,
-        named=hasattr(X, "columns") and all(isinstance(name, str) for name in names),
+        tuple(column for column in columns if column not in taken),
+        tuple(c if labelled or not c.is_words else Column(c.name) for c in targets),
+        labelled,
+        Column(cast["sample_weight"][0].name) if "sample_weight" in cast else None,
+        replace(cast["shards"][0]) if "shards" in cast else None,
+        named=hasattr(X, "columns") and is_named(column_labels(X.columns)),
     )
 
 
-def _fields(collection: Any, stem: str) -> list[Field]:
+def _columns(collection: Any, stem: str) -> list[Column]:
     if collection.ndim == 2 and not isinstance(collection, da.Array):
-        if collection.columns.has_duplicates:
-            raise ValueError("Some column names occur twice. Rename or drop those columns.")
-        return [_field(name, dtype) for name, dtype in collection.dtypes.items()]
+        return list(map(_column, column_labels(collection.columns), collection.dtypes))
     if collection.ndim == 2:
-        return [Field(f"{stem}{at}") for at in range(collection.shape[1])]
+        return [Column(f"{stem}{at}") for at in range(collection.shape[1])]
     name = None if isinstance(collection, da.Array) else collection.name
-    return [_field(name or stem, collection.dtype)]
+    return [_column(name or stem, collection.dtype)]
 
 
-def _field(name: Hashable, dtype: Any) -> Field:
-    if isinstance(dtype, pd.CategoricalDtype):
+def _column(name: Hashable, dtype: Any) -> Column:
+    column = stored_column(name, dtype)
+    if column.levels:
         from dask.dataframe.utils import UNKNOWN_CATEGORIES
 
-        order = () if UNKNOWN_CATEGORIES in dtype.categories else dtype.categories.tolist()
-        return Field(name, "category", tuple(order))
-    if types.is_datetime64_any_dtype(dtype):
-        return Field(name, "date")
-    if types.is_complex_dtype(dtype):
-        raise ValueError(f"Complex data not supported, but column {name!r} holds some.")
-    is_number = types.is_numeric_dtype(dtype) or types.is_timedelta64_dtype(dtype)
-    return Field(name, "number" if is_number else "text")
+        return replace(column, levels=()) if UNKNOWN_CATEGORIES in column.levels else column
+    return column
 
 
 def _as_batch(plan: Plan, table: Any, beside: Mapping[str, Any]) -> Batch:
-    def floats(field: Field, cells: Any) -> NDArray[Any]:
-        column = Column(field.name, "date" if field.kind == "date" else "number")
-        is_plain = type(cells) is np.ndarray and cells.dtype == np.float64
-        return cells if is_plain else encode_numbers(column, pd.Series(cells, copy=False))
+    strays: StraysByColumn = {}
 
-    def given(role: str, fields: Sequence[Field | None]) -> list[Any]:
+    def floats(column: Column, cells: Any) -> NDArray[Any]:
+        is_plain = type(cells) is np.ndarray and cells.dtype == np.float64
+        return cells if is_plain else as_numbers(column, pd.Series(cells, copy=False), strays)
+
+    def given(role: str, columns: Sequence[Column | None]) -> list[Any]:
         if role not in beside:
-            return [table[field.name] for field in fields if field]
-        cells = beside[role]
+            return [table[column.name] for column in columns if column]
+        cells = to_pandas(beside[role])
         if isinstance(cells, pd.DataFrame):
             return [column for _, column in cells.items()]
         return [cells] if cells.ndim == 1 else list(cells.T)
@@ -190,12 +180,13 @@ def _as_batch(plan: Plan, table: Any, beside: Mapping[str, Any]) -> Batch:
     if isinstance(table, np.ndarray):
         numbers = table
     else:
-        numbers = side_by_side([floats(f, table[f.name]) for f in plan.numbers], len(table))
-    columns = [
-        *(table[field.name] for field in plan.features if field.is_words),
+        numbers = side_by_side([floats(c, table[c.name]) for c in plan.numbers], len(table))
+    others = [
+        *(table[column.name] for column in plan.features if column.is_words),
         *given("y", plan.targets),
         *given("sample_weight", [plan.weight]),
         *given("shards", [plan.group]),
     ]
-    pairs = zip(plan.others, columns, strict=True)
-    return Batch(numbers, [Coded.of(c) if coded else floats(f, c) for (f, coded), c in pairs])
+    pairs = zip(plan.others, others, strict=True)
+    others = [Coded.of(cells) if coded else floats(c, cells) for (c, coded), cells in pairs]
+    return Batch(numbers, others, strays)

@@ -3,15 +3,18 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
-from quorumfit.contracts import Block, Flags, Layout, Tally
-from quorumfit.data.encoding import Request, encode
-from quorumfit.data.frames import as_table, take_named
+from quorumfit.contracts import Block, Flags, Floats, Layout, Tally
+from quorumfit.data.encoding import Request, check_weights, encode
+from quorumfit.data.frames import as_table, is_dask, take_named
 from quorumfit.data.memory import open_memory
-from quorumfit.data.schema import Schema
+from quorumfit.data.schema import ANY_OTHER, Schema
 
 
 class Source(Protocol):
@@ -29,11 +32,6 @@ class Source(Protocol):
 
     def outlier_mask(self, tallies: Mapping[int, Tally]) -> Flags | None:
         """Put the shards' flags back in the input's order, if the data is in memory."""
-
-
-def is_dask(X: Any) -> bool:
-    """Say whether X is a Dask collection, without importing Dask."""
-    return hasattr(type(X), "__dask_graph__")
 
 
 def is_files(X: Any) -> bool:
@@ -58,7 +56,12 @@ def open_source(X: Any, request: Request) -> Source:
 
 
 def map_rows(
-    function: Callable[[Block], NDArray[Any]], schema: Schema, X: Any, y: Any, owner: str
+    function: Callable[[Block], NDArray[Any]],
+    schema: Schema,
+    X: Any,
+    y: Any,
+    owner: str,
+    weights: Any = None,
 ) -> Any:
     """Apply a function that gives one result a row. `owner` names the model in errors."""
     if isinstance(X, Block):  # The plots and the report encode their rows once, targets included.
@@ -66,10 +69,10 @@ def map_rows(
     if is_files(X):
         from quorumfit.data.files import map_files
 
-        return map_files(function, schema, X, y)
+        return map_files(function, schema, X, y, weights)
     table: Any = X if is_dask(X) else as_table(X)
-    if isinstance(y, str):
-        others, y = take_named(table, y)
+    if isinstance(y, str) or isinstance(weights, str):
+        others, y, weights = take_named(table, y, weights)
         table = table if schema.named else others
     n_expected = len(schema.features)
     if not (schema.named and hasattr(table, "columns")) and table.shape[-1] != n_expected:
@@ -80,5 +83,30 @@ def map_rows(
     if is_dask(X):
         from quorumfit.data.lazy import map_lazily
 
-        return map_lazily(function, schema, table, y)
-    return function(encode(schema, table, y))
+        return map_lazily(function, schema, table, y, weights)
+    return function(encode(schema, table, y, weights))
+
+
+def rows_to_score(
+    function: Callable[[Block], Floats], schema: Schema, X: Any, y: Any, owner: str, weights: Any
+) -> tuple[Floats, Floats]:
+    """Return a function's results as a matrix, and the weights, for the complete rows only.
+
+    A class that the fit never saw gets the code after the last known one.
+    """
+    targets = [replace(c, levels=(*c.levels, ANY_OTHER)) if c.levels else c for c in schema.targets]
+    schema = replace(schema, targets=tuple(targets))
+    # Weights that lie with the rows are read with them, since a shuffle may not repeat its order.
+    beside = weights if isinstance(weights, str) or is_dask(weights) else None
+    table = np.asarray(map_rows(partial(_with_weights, function), schema, X, y, owner, beside))
+    if weights is not beside:
+        table[:, -1] = check_weights(weights, len(table))
+    table = table[np.isfinite(table).all(axis=1)]
+    if not len(table):
+        raise ValueError("No row can be scored: each has a missing or infinite value.")
+    return table[:, :-1], table[:, -1]
+
+
+def _with_weights(function: Callable[[Block], Floats], block: Block) -> Floats:
+    weights = np.ones(len(block.rows)) if block.weights is None else block.weights[block.rows]
+    return np.column_stack([function(block), weights])

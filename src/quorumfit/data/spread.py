@@ -10,7 +10,7 @@ import numpy as np
 from quorumfit.contracts import Answer, Block, Layout, Panel, Question, Tally
 from quorumfit.data.batches import Batch, Plan, Portion, join, no_rows
 from quorumfit.data.census import Census, Count, agree, in_order, refuse_many_groups
-from quorumfit.data.readers import AmbiguousError
+from quorumfit.data.options import AmbiguousError
 from quorumfit.data.sampling import sample_positions
 from quorumfit.data.schema import Schema
 from quorumfit.data.stash import Stash
@@ -153,7 +153,7 @@ class SpreadSource:
             for group, n_rows in count.levels[-1].items():
                 homes[group][at] = n_rows
         refuse_many_groups(plan.group, len(homes))
-        groups, old = in_order(plan.group, homes), self._holdings
+        groups, old = in_order(homes, plan.group.levels, plan.in_files), self._holdings
         failed = [at for at in range(len(self.labels)) if at not in old]
         self.labels = [*groups.values(), *(self.labels[at] for at in failed)]
         panel.relabel(self.labels, {at: len(groups) + i for i, at in enumerate(failed)})

@@ -3,12 +3,13 @@
 import inspect
 from collections.abc import Callable
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
-from sklearn.base import MetaEstimatorMixin, clone, is_classifier, is_regressor
+from sklearn.base import MetaEstimatorMixin, TransformerMixin, clone, is_classifier, is_regressor
 from sklearn.covariance import EmpiricalCovariance
 from sklearn.decomposition import PCA, IncrementalPCA, TruncatedSVD
 from sklearn.linear_model import RANSACRegressor
@@ -18,9 +19,9 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 
 from quorumfit.contracts import Floats, Layout
-from quorumfit.data.encoding import TargetKind, check_weights
-from quorumfit.data.roles import values_of
+from quorumfit.data.encoding import TargetKind
 from quorumfit.data.schema import Schema
+from quorumfit.data.source import rows_to_score
 from quorumfit.estimators.base import QuorumEstimator
 from quorumfit.estimators.trimmed import TrimmedPCA, TrimmedRegression
 from quorumfit.models.learner import families
@@ -46,7 +47,7 @@ def _delegate(method: str) -> Any:
     return available_if(_learner_has(method))(call)
 
 
-class DistributedRobust(MetaEstimatorMixin, QuorumEstimator):
+class DistributedRobust(MetaEstimatorMixin, TransformerMixin, QuorumEstimator):
     """Fit a learner on each shard, and take the geometric median of the estimates.
 
     This is Algorithm 1 of Feng, Xu and Mannor, *Distributed Robust Learning* (2014). Each shard
@@ -118,7 +119,6 @@ class DistributedRobust(MetaEstimatorMixin, QuorumEstimator):
     mahalanobis = _delegate("mahalanobis")
     transform = _delegate("transform")
 
-    @available_if(_learner_has("transform"))
     def fit_transform(self, X: Any, y: Any = None, **fit_params: Any) -> Any:
         """Fit, then transform the same rows."""
         return self.fit(X, y, **fit_params).transform(X)
@@ -142,11 +142,14 @@ class DistributedRobust(MetaEstimatorMixin, QuorumEstimator):
         design, n_targets = self._design, len(self.schema_.targets)
         if n_targets and y is None:
             raise ValueError("score needs y: the targets, or the name of their column.")
-        table = np.asarray(self._map_rows(design.rows_and_targets, X, y if n_targets else None))
-        weights = check_weights(values_of(sample_weight, X), len(table))
-        complete = np.isfinite(table).all(axis=1) & (weights is None or np.isfinite(weights))
-        rows, targets = np.hsplit(table[complete], [len(self.terms_)])
-        weighting = {} if weights is None else {"sample_weight": weights[complete]}
+        y, owner = y if n_targets else None, type(self).__name__
+        table, weights = rows_to_score(
+            design.rows_and_targets, self.schema_, X, y, owner, sample_weight
+        )
+        rows, targets = np.hsplit(table, [len(self.terms_)])
+        weighting = {} if sample_weight is None else {"sample_weight": weights}
+        if design.classes is not None and targets.max() == len(design.classes):
+            design = replace(design, classes=np.append(design.classes, _unlike(design.classes)))
         return float(self.estimator_.score(rows, design.target(targets), **weighting))
 
     @property
@@ -210,10 +213,16 @@ class DistributedRobust(MetaEstimatorMixin, QuorumEstimator):
             setattr(tags, name, getattr(inner, name))
         if inner.classifier_tags:
             tags.classifier_tags.multi_label = tags.target_tags.multi_output = False
+        tags.transformer_tags = inner.transformer_tags
         if inner.transformer_tags:
-            tags.transformer_tags = inner.transformer_tags
             tags.transformer_tags.preserves_dtype = ["float64"]
         return tags
+
+
+# For `set_output`, scikit-learn wraps these two in plain functions, which every learner would have.
+for _method in ("transform", "fit_transform"):
+    _wrapped = vars(DistributedRobust)[_method]
+    setattr(DistributedRobust, _method, available_if(_learner_has("transform"))(_wrapped))
 
 
 def _family_of(learner: Any) -> families.Family:
@@ -260,3 +269,8 @@ def _classes(schema: Schema) -> NDArray[Any]:
     classes = np.array(schema.targets[0].levels)
     check_classification_targets(classes.repeat(2))  # lone labels would draw a warning
     return classes
+
+
+def _unlike(classes: NDArray[Any]) -> Any:
+    """Return a label of the same type that is none of these, which are sorted."""
+    return classes[-1] + ("?" if isinstance(classes[-1], str) else 1)

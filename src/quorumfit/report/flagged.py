@@ -5,13 +5,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from quorumfit.contracts import Ints
 from quorumfit.data.files import Files, column_names
 from quorumfit.data.names import find_name, fold_name
-from quorumfit.data.readers import open_table
-from quorumfit.data.readers.parquet import ParquetTable
 from quorumfit.data.schema import Schema
 from quorumfit.data.source import is_files
 from quorumfit.outputs import Location, check_outputs
@@ -75,12 +72,10 @@ def _columns(files: Files, lost: set[str], numbers: list[str]) -> dict[str, pa.F
     for path, label in zip(files.paths, files.labels, strict=True):
         if label in lost:
             continue
-        table = open_table(path, files.options)
-        as_typed = pa.schema([(name, pa.string()) for name in table.names])
-        stored = pq.read_schema(path) if isinstance(table, ParquetTable) else as_typed
-        names = _names(stored.names)
+        table = files.portion(path).table
+        names = _names(table.names)
         parsed.update(fold_name(names[at]) for at in table.find(numbers))
-        for name, type_ in zip(names, stored.types, strict=True):
+        for name, type_ in zip(names, table.original_types(), strict=True):
             plain = type_.value_type if pa.types.is_dictionary(type_) else type_
             fields[fold_name(name)].append(pa.field(name, plain))
     return {key: _common(alike, key in parsed) for key, alike in fields.items()}

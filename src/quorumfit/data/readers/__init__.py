@@ -1,26 +1,17 @@
-"""Read tables as people save them, piece by piece: CSV and its kin, Parquet and Excel."""
+"""Read tables as people save them, piece by piece."""
 
 from pathlib import Path
 
-from quorumfit.data.readers.base import (
-    WHOLE,
-    AmbiguousError,
-    Kind,
-    Part,
-    Piece,
-    ReadError,
-    ReadOptions,
-    Table,
-)
+from quorumfit.data.options import AmbiguousError, ReadError, ReadOptions
+from quorumfit.data.readers.base import WHOLE, Part, Piece, Table
+from quorumfit.data.readers.columnar import FeatherTable, ParquetTable
 from quorumfit.data.readers.delimited import DelimitedTable
-from quorumfit.data.readers.excel import ExcelTable
-from quorumfit.data.readers.parquet import ParquetTable
+from quorumfit.data.readers.records import ExcelTable, JsonLinesTable
 from quorumfit.data.readers.text import COMPRESSIONS
 
 __all__ = [
     "WHOLE",
     "AmbiguousError",
-    "Kind",
     "Part",
     "Piece",
     "ReadError",
@@ -31,19 +22,27 @@ __all__ = [
 ]
 
 _READERS: dict[str, type[Table]] = {
-    **dict.fromkeys((".csv", ".tsv", ".tab", *COMPRESSIONS), DelimitedTable),
+    **dict.fromkeys((".csv", ".tsv", ".tab"), DelimitedTable),
+    **dict.fromkeys((".jsonl", ".ndjson"), JsonLinesTable),
     **dict.fromkeys((".parquet", ".parq", ".pq"), ParquetTable),
+    **dict.fromkeys((".feather", ".arrow", ".ipc"), FeatherTable),
     **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), ExcelTable),
 }
 
 
 def is_table(path: Path) -> bool:
     """Say whether a file's name marks it as a table."""
-    name = path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
-    return name.suffix.lower() in _READERS
+    return _format(path) in _READERS
 
 
-def open_table(path: str | Path, options: ReadOptions | None = None) -> Table:
+def open_table(
+    path: str | Path, options: ReadOptions | None = None, label: str | None = None
+) -> Table:
     """Read a file's header. A file with an unknown extension is taken for delimited text."""
     path = Path(path)
-    return _READERS.get(path.suffix.lower(), DelimitedTable)(path, options or ReadOptions())
+    reader = _READERS.get(_format(path), DelimitedTable)
+    return reader(path, options or ReadOptions(), label or path.name)
+
+
+def _format(path: Path) -> str:
+    return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()

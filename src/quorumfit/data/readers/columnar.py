@@ -1,23 +1,32 @@
-"""Read Parquet, whose columns say what they hold."""
+"""Read Parquet and Feather, whose columns say what they hold."""
 
-from collections.abc import Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pyarrow import types
 
-from quorumfit.data.readers import cells
-from quorumfit.data.readers.base import WHOLE, AmbiguousError, Kind, Part, ReadError, Table, option
+from quorumfit.data.cells import Cells
+from quorumfit.data.kinds import stored_column
+from quorumfit.data.readers.base import WHOLE, Part, Stored, Table
+from quorumfit.data.schema import Column, Kind
 
 _PIECE_CELLS = 2**20
-_NUMERIC = (types.is_floating, types.is_integer, types.is_decimal, types.is_duration)
+_SCANNED_ROWS = 2**11
+_UNNAMED_INDEX = ("__index_level_", "__null_dask_index__")
 
 
-class ParquetTable(Table):
-    """A Parquet file."""
+class ColumnarTable(Table):
+    """A file with an Arrow schema, and rows in groups that can be read alone."""
+
+    _missing_words = ("",)
+    _assumes_point = True
+    _schema: pa.Schema
+    _ends: np.ndarray  # 0, then the number of rows up to the end of each group
 
     def estimate_rows(self) -> int:
         return int(self._ends[-1])
@@ -25,95 +34,102 @@ class ParquetTable(Table):
     def count_rows(self, part: Part) -> int:
         return int(self._ends[-1 if part.stop is None else part.stop] - self._ends[part.start])
 
-    def is_single_precision(self, names: Sequence[str]) -> bool:
-        return {self._schema.field(at).type for at in self.find(names)} == {pa.float32()}
+    def original_types(self) -> list[pa.DataType]:
+        return [*self._schema.types, *[pa.string()] * len(self.keys)]
+
+    @abstractmethod
+    def _read_layout(self) -> tuple[pa.Schema, list[int]]:
+        """Return the schema, and the number of rows in each group."""
+
+    @abstractmethod
+    def _batches(self, names: list[str], part: Part, size: int) -> Iterator[pa.RecordBatch]: ...
 
     def _read_header(self) -> tuple[str, ...]:
-        with pq.ParquetFile(self.path) as file:
-            self._schema = file.schema_arrow
-            groups = map(file.metadata.row_group, range(file.num_row_groups))
-            self._ends = np.cumsum([0, *(group.num_rows for group in groups)])
-        index = (self._schema.pandas_metadata or {}).get("index_columns", ())
-        unnamed = [name for name in index if str(name).startswith("__index_level_")]
-        return tuple("" if name in unnamed else name.strip() for name in self._schema.names)
+        self._schema, sizes = self._read_layout()
+        self._ends = np.cumsum([0, *sizes])
+        pandas = self._schema.pandas_metadata or {}
+        index = [name for name in pandas.get("index_columns", ()) if isinstance(name, str)]
+        self.index = tuple(name.strip() for name in index if not name.startswith(_UNNAMED_INDEX))
+        self._from_pandas = bool(pandas)
+        return tuple("" if n.startswith(_UNNAMED_INDEX) else n.strip() for n in self._schema.names)
 
-    def _kinds(self, positions: list[int]) -> list[Kind | None]:
-        return [self._kind(at) for at in positions]
+    def _declared(self, positions: list[int]) -> list[Column]:
+        return [self._declare(self._schema.field(at)) for at in positions]
 
-    def _kind(self, at: int) -> Kind | None:
-        type_ = self._schema.field(at).type
-        if types.is_null(type_):
-            return None
-        if types.is_boolean(type_):
-            return "flag"
-        if types.is_timestamp(type_) or types.is_date(type_):
-            return "date"
-        if any(is_one(type_) for is_one in _NUMERIC):
-            return "number"
-        if types.is_dictionary(type_):
-            return "category"
-        return "text"
+    def _declare(self, field: pa.Field) -> Column:
+        if types.is_nested(field.type):
+            return Column(field.name, "category")  # It cannot be scanned, and is refused if read.
+        column = stored_column(field.name, field.type)
+        # Other writers list unordered levels as they first appeared, which row order decides.
+        if column.kind == "category" and (field.type.ordered or self._from_pandas):
+            for batch in self._batches([field.name], WHOLE, 1):
+                return replace(column, levels=Cells(batch[0]).declared_levels())
+        return column
+
+    def _scan(self, positions: list[int], numbers: bool) -> Iterator[list[pa.Array]]:
+        stored = self._schema.names
+        for batch in self._batches([stored[at] for at in positions], WHOLE, _SCANNED_ROWS):
+            yield [batch[stored[at]].cast(pa.string()) for at in positions]
 
     def _split(self, n_parts: int) -> list[Part]:
         cuts = np.searchsorted(self._ends, np.linspace(0, self._ends[-1], n_parts + 1)[1:-1])
         edges = np.unique([0, *cuts, len(self._ends) - 1]).tolist()
         return [Part(start, stop) for start, stop in pairwise(edges)] or [WHOLE]
 
-    def _pieces(
-        self, wanted: dict[int, Kind], part: Part, original: bool
-    ) -> Iterator[tuple[list[pa.Array], pa.Table | None]]:
+    def _stored(self, wanted: dict[int, Kind], part: Part, original: bool) -> Iterator[Stored]:
         stored = self._schema.names
         names = stored if original else [stored[at] for at in wanted]
-        words = [stored[at] for at, kind in wanted.items() if kind == "text" and not original]
-        n_before = int(self._ends[part.start])
+        first = int(self._ends[part.start]) + 1
+        for batch in self._batches(names, part, max(_PIECE_CELLS // len(names), 256)):
+            yield Stored(
+                [Cells(batch[stored[at]]) for at in wanted],
+                lambda row, first=first: f"row {first + row}",  # type: ignore[misc]
+                batch.columns if original else None,
+            )
+            first += batch.num_rows
+
+
+class ParquetTable(ColumnarTable):
+    """A Parquet file."""
+
+    def _read_layout(self) -> tuple[pa.Schema, list[int]]:
+        with pq.ParquetFile(self.path) as file:
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            return file.schema_arrow, [group.num_rows for group in groups]
+
+    def _batches(self, names: list[str], part: Part, size: int) -> Iterator[pa.RecordBatch]:
+        text = (pa.string(), pa.large_string())
+        words = [field.name for field in self._schema if field.type in text]
         # Any buffer makes Arrow read page by page, and a small one is not copied through.
         with pq.ParquetFile(
             self.path, read_dictionary=words, pre_buffer=False, buffer_size=2**14
         ) as file:
-            for batch in file.iter_batches(
-                batch_size=max(_PIECE_CELLS // max(len(names), 1), 256),
+            yield from file.iter_batches(
+                batch_size=size,
                 row_groups=range(file.num_row_groups)[part.start : part.stop],
                 columns=names,
                 use_threads=False,  # The shards already keep the cores busy.
-            ):
-                values = [
-                    self._convert(batch.column(stored[at]), at, kind, n_before)
-                    for at, kind in wanted.items()
-                ]
-                yield values, pa.table(batch) if original else None
-                n_before += batch.num_rows
-
-    def _convert(self, column: pa.Array, at: int, kind: Kind, n_before: int) -> pa.Array:
-        type_ = column.type
-        if kind == "number" and (types.is_float64(type_) or types.is_float32(type_)):
-            return column
-        if types.is_nested(type_):
-            raise ReadError(
-                f"{self.path}: column {self.names[at]!r} holds {type_}, not single values. "
-                "Name the columns to use with features= (--features)."
             )
-        if types.is_duration(type_) and kind == "number":
-            return pc.divide(column, pa.scalar(1_000_000, pa.duration("us")))
-        if kind == "number" and self._kind(at) in ("number", "flag"):
-            return column.cast(pa.float64(), safe=False)
-        if kind == "date" == self._kind(at):
-            return column.cast(pa.timestamp("us"), safe=False)
-        if kind == "text" and types.is_floating(type_):
-            column = pc.if_else(pc.is_nan(column), None, column)
-        try:
-            return cells.convert(column, kind, self.options.missing, lambda: self._given(at, kind))
-        except cells.StrayCells as strays:
-            raise strays.explain(
-                self.path, self.names[at], lambda row: f"row {n_before + row + 1}"
-            ) from None
 
-    def _given(self, at: int, kind: Kind) -> str:
-        """Return the convention for numbers or dates that are stored as text."""
-        if kind == "number":
-            return self.options.decimal or "."
-        if self.options.date_order is None:
-            raise AmbiguousError(
-                f"{self.path}: column {self.names[at]!r} holds dates as text. Say whether the "
-                f"day comes first, as in {option('date_order', 'dmy')}."
+
+class FeatherTable(ColumnarTable):
+    """A file in Arrow's own format."""
+
+    def _read_layout(self) -> tuple[pa.Schema, list[int]]:
+        with pa.memory_map(str(self.path)) as source:
+            schema = pa.ipc.open_file(source).schema
+        # Only a group knows its size, and one column of it is enough to learn that.
+        return schema, [len(group) for group in self._groups([0], WHOLE)]
+
+    def _batches(self, names: list[str], part: Part, size: int) -> Iterator[pa.RecordBatch]:
+        wanted = set(names)
+        positions = [at for at, name in enumerate(self._schema.names) if name in wanted]
+        for group in self._groups(positions, part):
+            yield from (group.slice(start, size) for start in range(0, len(group), size))
+
+    def _groups(self, positions: list[int], part: Part) -> Iterator[pa.RecordBatch]:
+        with pa.memory_map(str(self.path)) as source:
+            file = pa.ipc.open_file(
+                source, options=pa.ipc.IpcReadOptions(included_fields=positions)
             )
-        return self.options.date_order
+            yield from map(file.get_batch, range(file.num_record_batches)[part.start : part.stop])

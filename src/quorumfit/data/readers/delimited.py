@@ -1,27 +1,30 @@
-"""Read CSV and its kin. Arrow parses clean blocks unaided; `cells` reads whatever it refuses."""
+"""Read CSV and its kin. Arrow parses clean blocks unaided, and any other block as text."""
 
 import csv
 import io
-import re
-from collections import Counter
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache
 from itertools import islice
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
-from quorumfit.data.readers import cells
-from quorumfit.data.readers.base import AmbiguousError, Kind, Part, ReadError, Table, option
-from quorumfit.data.readers.header import Header, Row, find_header
-from quorumfit.data.readers.text import SEPARATORS, Text
+from quorumfit.data.cells import MISSING, Cells
+from quorumfit.data.numerals import decimal_evidence
+from quorumfit.data.options import ReadError, option
+from quorumfit.data.readers.base import Part, Stored, Table
+from quorumfit.data.readers.header import HEAD_ROWS, Header, Row, find_header, total_label
+from quorumfit.data.readers.text import LINE, MAX_ROW_BYTES, Text
+from quorumfit.data.schema import Kind
 
-_HEAD_ROWS = 100
 _CHUNK_BYTES = 2**19  # what one of Arrow's threads parses at a time
-_SNIFFED_ALIKE, _SNIFFED_LENGTH = 10, 1_000
-# Spellings that begin like a number would slow Arrow down on every cell.
-_QUICK_MISSING = cells.missing_spellings("text", ())
-_EVIDENCE = {"number": cells.decimal_evidence, "date": cells.date_evidence}
+_SNIFFED_LINES, _SNIFFED_LENGTH = 40, 500
+_NO_SEPARATOR = "\x1f"
+
+csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))  # It can only be set globally.
 
 
 class DelimitedTable(Table):
@@ -30,221 +33,189 @@ class DelimitedTable(Table):
     def estimate_rows(self) -> int:
         return self._text.estimate_rows()
 
-    @property
-    def _separator(self) -> str:
-        return self._text.separator
-
-    def _open_text(self) -> Text:
-        return Text(self.path, self.options.encoding)
-
     def _read_header(self) -> tuple[str, ...]:
-        self._text = self._open_text()
-        self._conventions: dict[tuple[int, Kind], str | None] = {}
+        self._text = Text(self.path, self.options.encoding, self.label)
         head = self._text.head()
         rows, header = self._find_table(self._text.to_utf8(head).decode().removeprefix("\ufeff"))
-        self._text.skip(head, header.n_lines)
+        self._text.skip(head, header.n_lines, self._separator)
         # Only inside quotes can a comma both part the cells and mark a number.
-        self._points = self._separator == "," and not any(
+        self._prefers_point = self._separator == ","
+        self._assumes_point = self._prefers_point and not any(
             "," in "".join(row.cells) for row in rows if row.line > header.n_lines
         )
         return header.names
 
     def _find_table(self, head: str) -> tuple[list[Row], Header]:
         """Settle the separator, and return the first rows with their header."""
-        told = re.match(r"\s*sep=([ -~\t])[\r\n]", head)
-        if separator := self.options.separator or (told and told[1]):
-            return self._parted(head, separator)
-        # Names and times hold spaces, so a space parts the cells only if nothing else does.
-        for candidates in (SEPARATORS.strip(" "), " "):
-            if present := [mark for mark in candidates if mark in head]:
-                rows, header = self._parted(head, _sniff(head, present))
+        if self.options.separator:
+            return self._parted(head, self.options.separator)
+        # Offered all marks at once, the sniffer parts times at their spaces. Nor does it ever
+        # answer that there is one column, so it parts 0,25 and "wind speed".
+        for marks in (",;\t|", " "):
+            if separator := _sniff(head, marks):
+                rows, header = self._parted(head, separator)
                 if header.has_several_columns:
                     return rows, header
-        return self._parted(head, next((mark for mark in SEPARATORS if mark not in head), "\x1f"))
+        return self._parted(head, _NO_SEPARATOR if "," in head else ",")
 
     def _parted(self, head: str, separator: str) -> tuple[list[Row], Header]:
-        self._text.separator = separator
-        rows = list(islice(self._rows(head), _HEAD_ROWS + (self.options.header or 0)))
-        return rows, find_header(rows, self.options.header, self.path)
+        self._separator = separator
+        rows = list(islice(self._rows(head), HEAD_ROWS + (self.options.header or 0)))
+        return rows, find_header(rows, self.options.header, self.label)
 
     def _rows(self, text: str) -> Iterator[Row]:
+        """Parse rows of any width, with their lines. Arrow tells neither."""
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=self._separator)
-        try:
-            yield from (Row(row, reader.line_num) for row in reader)
-        except csv.Error as error:
-            raise ReadError(f"{self.path} may have a quote that is never closed: {error}") from None
+        return (Row(row, reader.line_num) for row in reader)
 
     def _split(self, n_parts: int) -> list[Part]:
         return self._text.split(n_parts)
 
-    def _parse(
-        self, block: bytes, offset: int, types: dict[int, pa.DataType], decimal: str = "."
-    ) -> list[pa.Array]:
-        chunk = max(_CHUNK_BYTES, int(64 * self._text.row_bytes))
-        read = partial(
-            arrow_csv.read_csv,
-            read_options=arrow_csv.ReadOptions(
-                column_names=[str(at) for at in range(len(self.names))],
-                block_size=chunk,
-                use_threads=len(block) > chunk,
-            ),
-            parse_options=arrow_csv.ParseOptions(
-                delimiter=self._separator, newlines_in_values=b'"' in block
-            ),
-            convert_options=arrow_csv.ConvertOptions(
-                column_types={str(at): type_ for at, type_ in types.items()},
-                include_columns=[str(at) for at in types],
-                null_values=[*_QUICK_MISSING, *self.options.missing],
-                decimal_point=decimal,
-            ),
-        )
-        try:
-            table = read(pa.BufferReader(block or b"\n"))
-        except pa.ArrowInvalid as error:
-            if "conversion error" in str(error):
-                raise
-            table = read(pa.BufferReader(self._mend(block, offset)))
-        return [c.combine_chunks() if c.type == pa.string() else c for c in table.columns]
+    def _scan(self, positions: list[int], numbers: bool) -> Iterator[list[pa.Array]]:
+        for block, offset in self._without_footer(self._text.growing_blocks()):
+            yield self._parse(block, offset, dict.fromkeys(positions, pa.string()))
 
-    def _data_rows(self, block: bytes) -> Iterator[Row]:
-        for row in self._rows(block.decode()):
-            if len(row.cells) == len(self.names) or any(map(str.strip, row.cells)):
-                yield row
-
-    def _mend(self, block: bytes, offset: int) -> bytes:
-        """Rewrite a block without its blank lines and spare separators, or name a ragged row."""
-        width, mended = len(self.names), io.StringIO("\n")
-        writer = csv.writer(mended, delimiter=self._separator)
-        for row in self._data_rows(block):
-            spare = width - len(row.cells) == 1 and not self.names[-1]
-            if (len(row.cells) < width and not spare) or any(map(str.strip, row.cells[width:])):
-                raise ReadError(
-                    f"{self.path}: line {self._text.lines_before(offset) + row.line} has "
-                    f"{len(row.cells)} cells where the table has {width}: "
-                    f"{self._separator.join(row.cells)[:60]!r}. The file may be cut short. If "
-                    f"not, correct the line, or the guess {option('separator', self._separator)}."
-                )
-            writer.writerow([*row.cells, ""][:width])
-        return mended.getvalue().encode()
-
-    def _place(self, block: bytes, offset: int, row: int) -> str:
-        line = next(islice(self._data_rows(block), row, None)).line
-        return f"line {self._text.lines_before(offset) + line}"
-
-    def _scan(self, positions: list[int]) -> Iterator[dict[int, pa.Array]]:
-        """Yield tidied columns for as long as the caller finds them inconclusive."""
-        for block, offset in self._text.growing_blocks():
-            columns = self._parse(block, offset, dict.fromkeys(positions, pa.string()))
-            # End to end, since each call to Arrow costs more than a short column does.
-            tidied = cells.tidy(pa.concat_arrays(columns), "number", self.options.missing)
-            n_rows = len(columns[0])
-            yield {at: tidied.slice(i * n_rows, n_rows) for i, at in enumerate(positions)}
-
-    def _kinds(self, positions: list[int]) -> list[Kind | None]:
-        kinds: dict[int, Kind | None] = dict.fromkeys(positions)
-        unknown = list(kinds)
-        for columns in self._scan(unknown) if unknown else ():
-            kinds |= {at: cells.guess_kind(columns[at]) for at in unknown}
-            unknown[:] = [at for at in unknown if kinds[at] is None]
-            if not unknown:
-                break
-        return [kinds[at] for at in positions]
-
-    def _convention(self, at: int, kind: Kind) -> str | None:
-        """Return a column's decimal mark or order of day and month."""
-        given = self.options.decimal if kind == "number" else self.options.date_order
-        if not given and (at, kind) not in self._conventions:
-            self._conventions[at, kind] = self._settle(at, kind)
-        return given or self._conventions[at, kind]
-
-    def _settle(self, at: int, kind: Kind) -> str | None:
-        """Ask the column, then its neighbours, and refuse to guess."""
-        doubtful = None
-        for columns in self._scan([at]):
-            evidence = _EVIDENCE[kind](columns[at])
-            if evidence.verdict:
-                return evidence.verdict
-            doubtful = doubtful or evidence.doubtful
-            if kind == "number" and self._points and "." in (doubtful or ""):
-                return "."
-        if doubtful is None:
-            return None
-        head = next(self._scan(list(range(len(self.names))))).values()
-        verdicts = {_EVIDENCE[kind](c).verdict for c in head if cells.guess_kind(c) == kind}
-        if len(verdicts - {None}) == 1:
-            return (verdicts - {None}).pop()
-        if kind == "number" and self._separator == "," and "." in doubtful:
-            return "."  # Where commas part the cells, 1.234 is a little over one.
-        doubt, choices = {
-            "number": ("a decimal or a thousands mark", [option("decimal", m) for m in ".,"]),
-            "date": (
-                "the day or the month first",
-                [option("date_order", o) for o in ("dmy", "mdy")],
-            ),
-        }[kind]
-        raise AmbiguousError(
-            f"{self.path}: {doubtful!r} in column {self.names[at]!r} may have {doubt}, and no "
-            f"other cell tells. Pass {' or '.join(choices)}."
-        )
-
-    def _pieces(
-        self, wanted: dict[int, Kind], part: Part, original: bool
-    ) -> Iterator[tuple[list[pa.Array], pa.Table | None]]:
-        everything = dict.fromkeys(range(len(self.names)), pa.string())
-        for block, offset in self._text.blocks(part):
-            values = self._convert(block, offset, wanted)
-            as_typed = self._parse(block, offset, everything) if original else None
-            yield values, as_typed and pa.table(as_typed, names=self.names)
-
-    def _convert(self, block: bytes, offset: int, wanted: dict[int, Kind]) -> list[pa.Array]:
-        as_text = dict.fromkeys(wanted, pa.string())
-        mark, plain = self._plain_types([at for at, kind in wanted.items() if kind == "number"])
-        try:
-            columns = self._parse(block, offset, as_text | plain, mark)
-        except pa.ArrowInvalid:
-            columns = self._parse(block, offset, as_text)
-        for index, (at, kind) in enumerate(wanted.items()):
-            if columns[index].type == pa.int64():
-                columns[index] = columns[index].cast(pa.float64(), safe=False)
-            elif columns[index].type == pa.string():
-                try:
-                    columns[index] = cells.convert(
-                        columns[index],
-                        kind,
-                        self.options.missing,
-                        partial(self._convention, at, kind),
-                    )
-                except cells.StrayCells as strays:
-                    place = partial(self._place, block, offset)
-                    raise strays.explain(self.path, self.names[at], place) from None
-        return columns
+    def _stored(self, wanted: dict[int, Kind], part: Part, original: bool) -> Iterator[Stored]:
+        everything = dict.fromkeys(range(self._width), pa.string())
+        for block, offset in self._without_footer(self._text.blocks(part)):
+            mark, plain = self._plain_types([at for at, kind in wanted.items() if kind == "number"])
+            columns = self._parse(block, offset, dict.fromkeys(wanted, pa.string()) | plain, mark)
+            yield Stored(
+                [Cells(column) for column in columns],
+                self._lines_of(block, offset),
+                self._parse(block, offset, everything) if original else None,
+            )
 
     def _plain_types(self, numbers: list[int]) -> tuple[str, dict[int, pa.DataType]]:
         """Return a decimal mark, and the types as which Arrow can read columns unaided."""
         known = {at: self._conventions.get((at, "number")) for at in numbers}
-        if self.options.decimal or (self._points and "," not in known.values()):
+        if self.options.decimal or (self._assumes_point and "," not in known.values()):
             return self.options.decimal or ".", dict.fromkeys(numbers, pa.float64())
         if numbers and not self._conventions:
-            head = next(self._scan(numbers))
-            known = {at: cells.decimal_evidence(head[at]).verdict for at in numbers}
+            head = self._tidy(next(self._scan(numbers, numbers=False)))
+            known = {at: decimal_evidence(c).verdict for at, c in zip(numbers, head, strict=True)}
             self._conventions |= {(at, "number"): mark for at, mark in known.items() if mark}
         mark = "," if "," in known.values() else "."
         # Until a column shows its mark, only whole numbers are safe to read.
         types = {mark: pa.float64(), None: pa.int64()}
         return mark, {at: types[known[at]] for at in numbers if known[at] in types}
 
+    def _parse(
+        self, block: bytes, offset: int, types: dict[int, pa.DataType], decimal: str = "."
+    ) -> list[pa.Array]:
+        """Return columns of these types if the block is clean, and otherwise as text."""
+        chunk = max(_CHUNK_BYTES, int(64 * self._text.row_bytes))
+        with suppress(pa.ArrowInvalid):
+            return self._read(block, types, decimal, chunk)
+        uneven: list[arrow_csv.InvalidRow] = []
 
-def _sniff(head: str, candidates: list[str]) -> str:
-    if len(candidates) == 1:
-        return candidates[0]
+        def set_aside(row: arrow_csv.InvalidRow) -> str:
+            uneven.append(row)
+            return "skip"
+
+        as_text = dict.fromkeys(types, pa.string())
+        columns = self._read(block, as_text, decimal, len(block) + 1, set_aside)
+        if not uneven:
+            return columns
+        evened = [self._even(row, block, offset) for row in uneven]
+        # Each row that was set aside goes back in its place, unless it is blank.
+        places = [row.number - 1 - n for n, row in enumerate(uneven) if evened[n]]
+        n_rows, kept = len(columns[0]), list(filter(None, evened))
+        order = np.insert(np.arange(n_rows), places, n_rows + np.arange(len(kept)))
+        return [
+            pa.concat_arrays([column, pa.array([row[at] for row in kept], pa.string())]).take(order)
+            for at, column in zip(types, columns, strict=True)
+        ]
+
+    def _read(
+        self,
+        block: bytes,
+        types: dict[int, pa.DataType],
+        decimal: str,
+        chunk: int,
+        on_uneven: Callable[[Any], str] | None = None,
+    ) -> list[pa.Array]:
+        table = arrow_csv.read_csv(
+            pa.BufferReader(block or b"\n"),
+            arrow_csv.ReadOptions(
+                column_names=[str(at) for at in range(self._width)],
+                block_size=chunk,
+                use_threads=len(block) > chunk,
+            ),
+            arrow_csv.ParseOptions(
+                delimiter=self._separator,
+                newlines_in_values=b'"' in block,
+                invalid_row_handler=on_uneven,
+            ),
+            arrow_csv.ConvertOptions(
+                column_types={str(at): type_ for at, type_ in types.items()},
+                include_columns=[str(at) for at in types],
+                # Spellings that begin like a number would slow Arrow down on every cell.
+                null_values=[*MISSING, *self.options.missing],
+                decimal_point=decimal,
+            ),
+        )
+        return [c.combine_chunks() if c.type == pa.string() else c for c in table.columns]
+
+    def _even(self, row: arrow_csv.InvalidRow, block: bytes, offset: int) -> list[str]:
+        """Return a row's cells without spare separators, none if it is blank, or else refuse it."""
+        width, cells = self._width, next(self._rows(row.text)).cells
+        if _is_blank(cells):
+            return []
+        if len(cells) >= width - (not self.names[width - 1]) and _is_blank(cells[width:]):
+            return [*cells, ""][:width]
+        line = next(one.line for one in self._rows(block.decode()) if one.cells == cells)
+        raise ReadError(
+            f"{self.label}: line {self._text.lines_before(offset) + line} has {len(cells)} cells "
+            f"where the table has {width}. The file may be cut short. If not, correct the line, "
+            f"or the guess {option('separator', self._separator)}."
+        )
+
+    def _lines_of(self, block: bytes, offset: int) -> Callable[[int], str]:
+        """Name a block's rows by their lines, which are counted only if one is asked for."""
+
+        @cache
+        def lines() -> list[int]:
+            n_above, rows = self._text.lines_before(offset), self._rows(block.decode())
+            data = (r for r in rows if len(r.cells) == self._width or not _is_blank(r.cells))
+            return [n_above + row.line for row in data]
+
+        return lambda row: f"line {lines()[row]}"
+
+    def _without_footer(
+        self, blocks: Iterator[tuple[bytes, int, bool]]
+    ) -> Iterator[tuple[bytes, int]]:
+        for block, offset, is_last in blocks:
+            yield _above_footer(block, self._separator) if is_last else block, offset
+
+
+def _sniff(head: str, marks: str) -> str | None:
+    present = [mark for mark in marks if mark in head]
+    if len(present) < 2:  # The sniffer takes 90 ms to load.
+        return "".join(present)
     from clevercsv import Sniffer
 
-    # The sniffer is slow, and a few lines with the same marks tell it as much as many.
-    seen: Counter[frozenset[str]] = Counter()
-    sample = []
-    for line in [line for line in head.replace("\0", "").splitlines() if line.strip()][:_HEAD_ROWS]:
-        seen[marks := frozenset(mark for mark in candidates if mark in line)] += 1
-        if marks and seen[marks] <= _SNIFFED_ALIKE:
-            sample.append(line[:_SNIFFED_LENGTH])
-    dialect = Sniffer().sniff("\n".join(sample), delimiters=candidates) if sample else None
-    return (dialect and dialect.delimiter) or candidates[0]
+    lines = head.replace("\0", "").splitlines()[:_SNIFFED_LINES]
+    dialect = Sniffer().sniff("\n".join(line[:_SNIFFED_LENGTH] for line in lines), present)
+    return (dialect and dialect.delimiter) or present[0]
+
+
+def _is_blank(cells: list[str]) -> bool:
+    return not any(map(str.strip, cells))
+
+
+def _above_footer(block: bytes, separator: str) -> bytes:
+    """Drop the rows of bare separators and the totals that spreadsheets leave at the end."""
+    filler, end = b' \t\r\n"\x1a' + separator.encode(), len(block)
+    while True:
+        while end and block[end - 1] in filler:
+            end -= 1
+        if not end:
+            return b""
+        start = block.rfind(b"\n", 0, end) + 1
+        start = block.rfind(b"\r", start, end) + 1 or start
+        last = block[start:end].decode().replace('"', "").split(separator)
+        label = total_label(last)
+        if last != ["```"] and not (label and block.find(label.encode(), 0, start) < 0):
+            return block[: next(LINE.finditer(block, end)).end()].rstrip(b"\x1a")
+        end = start

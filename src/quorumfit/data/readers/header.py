@@ -9,8 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from quorumfit.data.readers import cells
-from quorumfit.data.readers.base import ReadError, option
+from quorumfit.data.cells import tidy
+from quorumfit.data.dates import is_date
+from quorumfit.data.numerals import is_number
+from quorumfit.data.options import ReadError, option
+
+HEAD_ROWS = 100
 
 _TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt):?", re.IGNORECASE)
 
@@ -34,6 +38,8 @@ class Header:
 
 def find_header(rows: Sequence[Row], line: int | None, where: object) -> Header:
     """Choose the header among the first rows, unless `line` names it (0: there is none)."""
+    # Excel reads a first line such as sep=; as the separator's name, and shows it to nobody.
+    rows = [row for row in rows if row.cells[:1] != ["sep="]]
     rows = [row for row in rows if any(map(str.strip, row.cells)) and row.line >= (line or 0)]
     if not rows:
         raise ReadError(f"{where} is empty{f' from line {line} on' if line else ''}.")
@@ -79,8 +85,8 @@ def total_label(row: Sequence[str]) -> str | None:
 def _classify(rows: Sequence[Row], width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Flag the cells with a number or date, those with a word, and the columns of the former."""
     flat = [cell for row in rows for cell in (row.cells + [""] * width)[:width]]
-    tidied = cells.tidy(pa.array(flat, pa.string()), "number", ())
-    valued = pc.or_(cells.is_number(tidied), cells.is_date(tidied)).fill_null(False)
+    tidied = tidy(pa.array(flat, pa.string()))
+    valued = pc.or_(is_number(tidied), is_date(tidied)).fill_null(False)
     has_value = valued.to_numpy(zero_copy_only=False).reshape(-1, width)
     has_word = tidied.is_valid().to_numpy(zero_copy_only=False).reshape(-1, width) & ~has_value
     lower = slice(len(rows) // 2, None)

@@ -1,7 +1,13 @@
-"""A text file as blocks of whole rows in UTF-8, each of which can be parsed alone."""
+"""A text file as blocks of whole rows in UTF-8, each of which can be parsed alone.
+
+Arrow's `open_csv` cannot start in the middle of a file, and on two cores it takes twice as long
+as `read_csv` does on these blocks.
+"""
 
 import codecs
+import lzma
 import re
+import zipfile
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -10,84 +16,81 @@ from typing import Any
 import pyarrow as pa
 
 from quorumfit.data.background import one_ahead
-from quorumfit.data.readers.base import WHOLE, Part, ReadError, option
-from quorumfit.data.readers.header import total_label
+from quorumfit.data.options import ReadError, option
+from quorumfit.data.readers.base import WHOLE, Part
+from quorumfit.data.readers.quotes import StrayQuote, end_of_rows
 
-COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
-SEPARATORS = ",;\t| "
+COMPRESSIONS = (".gz", ".bz2", ".zst", ".xz", ".zip")
+MAX_ROW_BYTES = 2**26
 
 _BLOCK_BYTES = 2**23
 _HEAD_BYTES = 2**16
+_HEAD_LINES = 10
 _PEEK_BYTES = 2**13
-_MAX_LINE_BYTES = 2**26
 _USUAL_COMPRESSION = 5
+_ARROW_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _ENCODINGS = ["utf-8", "cp1252", "utf-16", "utf-16-le", "utf-16-be"]
-_LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n|$)")
+LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n|$)")
 
 
 class Text:
     """It pickles, and holds no open handle. Offsets into UTF-16 count its bytes as UTF-8."""
 
-    def __init__(self, path: Path, encoding: str | None) -> None:
-        self.path = path
-        self.separator = SEPARATORS  # Any of them, until the head has been seen.
-        self._encoding = encoding
-        self._compression = COMPRESSIONS.get(path.suffix.lower())
+    def __init__(self, path: Path, encoding: str | None, label: str) -> None:
+        self.row_bytes = 1.0
+        self._path, self._encoding, self._label = path, encoding, label
         self._start = self._n_above = 0
+        self._separator = b""  # Once it is known, quotes can hide line breaks.
         with self._open() as stream:
             start = stream.read(_HEAD_BYTES)
-        if b"\0" in start:
-            self._learn_encoding(start)
-        self._is_wide = b"\0" in "\n".encode(self._encoding or "ascii")  # UTF-16 or UTF-32
-        self.row_bytes = 1.0
+        self._is_wide = b"\0" in start and b"\0" in "\n".encode(self._encoding_of(start))
 
     def head(self) -> bytes:
-        """Return the first rows as they are stored: at least ten, however long they are."""
+        """Return the first lines as they are stored: at least ten, however long they are."""
         head = b""
         for block in self._stored_blocks(WHOLE, _HEAD_BYTES):
             head += block
-            if (n_lines := len(head.splitlines())) > 10:
+            if (n_lines := len(head.splitlines())) > _HEAD_LINES:
                 break
         self.row_bytes = len(head) / max(n_lines, 1)
         return head
 
-    def skip(self, head: bytes, n_lines: int) -> None:
-        """Leave the first lines out of all blocks."""
+    def skip(self, head: bytes, n_lines: int, separator: str = "") -> None:
+        """Leave the first lines out of all blocks, and from now on heed quotes if given a mark."""
+        above = b"".join(line[0] for line in islice(LINE.finditer(head), n_lines))
+        self._separator = separator.encode()
+        self._cut(above.removeprefix(codecs.BOM_UTF8), 0, is_last=True)  # Are they all header?
         self._n_above = n_lines
-        self._start = sum(len(line[0]) for line in islice(_LINE.finditer(head), n_lines))
-        if not n_lines and head.startswith(codecs.BOM_UTF8):
-            self._start = len(codecs.BOM_UTF8)
+        self._start = len(above) or len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
 
     def to_utf8(self, block: bytes) -> bytes:
         """Convert stored rows."""
         if self._is_wide or block.isascii():
             return block
-        # An encoding shows only in the first bytes past ASCII, which may come late in a file.
-        first = next(re.finditer(rb"[\x80-\xff]", block)).start()
         try:
-            return block.decode(self._learn_encoding(block[first : first + _HEAD_BYTES])).encode()
+            return block.decode(self._encoding_of(block)).encode()
         except UnicodeError as error:
             raise self._undecodable(error) from None
 
     def estimate_rows(self) -> int:
         """Guess the number of rows from the length of the first ones."""
-        expansion = _USUAL_COMPRESSION if self._compression else 1
-        return int(expansion * self._size() / self.row_bytes)
+        expansion = _USUAL_COMPRESSION if self._is_compressed else 1
+        return int(expansion * self._path.stat().st_size / self.row_bytes)
 
-    def blocks(self, part: Part) -> Iterator[tuple[bytes, int]]:
-        """Yield the data rows, each block with its offset."""
+    def blocks(self, part: Part) -> Iterator[tuple[bytes, int, bool]]:
+        """Yield the data rows, each block with its offset and whether it ends the file."""
         blocks = self._blocks(part, _BLOCK_BYTES)
-        return one_ahead(blocks) if self._size() > _BLOCK_BYTES else blocks
+        return one_ahead(blocks) if self._path.stat().st_size > _BLOCK_BYTES else blocks
 
-    def growing_blocks(self) -> Iterator[tuple[bytes, int]]:
+    def growing_blocks(self) -> Iterator[tuple[bytes, int, bool]]:
         """Like `blocks`, for a caller who is likely to need only the first rows."""
-        return self._blocks(WHOLE, max(_HEAD_BYTES, int(50 * self.row_bytes)))
+        return self._blocks(WHOLE, min(max(_HEAD_BYTES, int(50 * self.row_bytes)), _BLOCK_BYTES))
 
     def split(self, n_parts: int) -> list[Part]:
         """Cut between rows. Only a pass from the start can tell which line breaks are quoted."""
-        if self._is_wide or self._compression:
+        if self._is_wide or self._is_compressed:
             return [WHOLE]
-        size = self._size()
+        size = self._path.stat().st_size
         starts, offset = [0], self._start
         step = max(min(_BLOCK_BYTES, size // n_parts // 16), 64)
         for block in self._stored_blocks(WHOLE, step):
@@ -101,105 +104,105 @@ class Text:
         blocks = self._stored_blocks(Part(0, offset), _BLOCK_BYTES)
         return self._n_above + sum(len(block.splitlines()) for block in blocks)
 
-    def _size(self) -> int:
-        return self.path.stat().st_size
+    @property
+    def _is_compressed(self) -> bool:
+        return self._path.suffix.lower() in COMPRESSIONS
 
     def _open(self) -> Any:
-        return pa.input_stream(self.path, compression=self._compression)
+        suffix = self._path.suffix.lower()
+        if suffix == ".xz":
+            return pa.PythonFile(lzma.open(self._path))  # Closed with its wrapper.
+        if suffix != ".zip":
+            return pa.input_stream(self._path, compression=_ARROW_CODECS.get(suffix))
+        with zipfile.ZipFile(self._path) as archive:  # Its file stays open for the member.
+            names = [n for n in archive.namelist() if not re.search(r"/$|(^|/)(\.|__MACOSX)", n)]
+            if len(names) != 1:
+                raise ReadError(f"{self._label} holds {len(names)} files, not one. Unpack it.")
+            return pa.PythonFile(archive.open(names[0]), "r")
 
-    def _learn_encoding(self, sample: bytes) -> str:
+    def _encoding_of(self, sample: bytes) -> str:
+        """Detect it once, on the first block that is not plain ASCII.
+
+        An earlier block tells nothing, and the first accent may come a million rows down. Most
+        files never need the detector, which takes 80 ms to load and 1 ms a megabyte.
+        """
         if not self._encoding:
             from chardet import detect
 
-            self._encoding = detect(sample, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
-        return self._encoding
+            found = detect(sample, include_encodings=_ENCODINGS, max_bytes=len(sample))
+            self._encoding = found["encoding"]
+        return self._encoding or "utf-8"
 
     def _undecodable(self, error: UnicodeError) -> ReadError:
         return ReadError(
-            f"{self.path} is not all {self._encoding} ({error}). Name its encoding, as in "
+            f"{self._label} is not all {self._encoding} ({error}). Name its encoding, as in "
             f"{option('encoding', 'cp1252')}."
         )
 
     def _stored_blocks(self, part: Part, size: int, growth: int = 1) -> Iterator[bytes]:
         """Yield whole rows, about `size` bytes at first. UTF-16 comes as UTF-8."""
-        start = part.start or self._start
-        left = float("inf") if part.stop is None else part.stop - start
+        offset = part.start or self._start
+        left = float("inf") if part.stop is None else part.stop - offset
         with self._open() as stream:
             if self._is_wide:
                 stream = pa.transcoding_input_stream(stream, self._encoding, "utf8")
+            can_seek = not (self._is_wide or self._is_compressed)
             try:
-                stream.seek(start) if stream.seekable() else stream.read(start)
-                begun = b""
-                while more := stream.read(min(_to_line_end(stream, size), left)):
+                stream.seek(offset) if can_seek else stream.read(offset)
+                begun, more = b"", b"\n"
+                while more:
+                    # Doubling keeps the time that one endless row takes linear in its length.
+                    wanted = max(size, min(len(begun), MAX_ROW_BYTES + 1 - len(begun)))
+                    more = stream.read(
+                        min(_to_line_end(stream, wanted) if can_seek else wanted, left)
+                    )
                     left -= len(more)
                     size = max(size, min(size * growth, _BLOCK_BYTES))
-                    rows, begun = _whole_rows(begun, more, self.separator.encode())
-                    if rows:
+                    rows, begun = self._cut(begun + more, offset, is_last=not more)
+                    if rows or not more:
                         yield rows
-                    if len(begun) > _MAX_LINE_BYTES + size:
-                        raise ReadError(
-                            f"{self.path} has a row over {_MAX_LINE_BYTES >> 20} MB long. Look "
-                            "for a quote that is never closed."
-                        )
+                    offset += len(rows)
             except UnicodeError as error:
                 raise self._undecodable(error) from None
-        yield begun
 
-    def _blocks(self, part: Part, size: int) -> Iterator[tuple[bytes, int]]:
+    def _cut(self, block: bytes, offset: int, is_last: bool) -> tuple[bytes, bytes]:
+        """Part the whole rows from the one that has only begun."""
+        end = len(block) if is_last else block.rfind(b"\n") + 1 or block.rfind(b"\r", 0, -1) + 1
+        try:
+            if self._separator:
+                end = end_of_rows(block[:end], self._separator, is_last)
+        except StrayQuote as stray:
+            line = self.lines_before(offset) + len(block[: stray.args[0] + 1].splitlines())
+            raise ReadError(
+                f"{self._label}: line {line} opens a quote that it does not close, which would "
+                "turn the rows after it into one cell. Close the quote, or remove it."
+            ) from None
+        if len(block) - end > MAX_ROW_BYTES:
+            raise ReadError(
+                f"{self._label}: the row on line {self.lines_before(offset + end) + 1} is over "
+                f"{MAX_ROW_BYTES >> 20} MB long. Look for a quote that is never closed."
+            )
+        return block[:end], block[end:]
+
+    def _blocks(self, part: Part, size: int) -> Iterator[tuple[bytes, int, bool]]:
         offset = part.start or self._start
         blocks = self._stored_blocks(part, size, growth=2)
         block = next(blocks)
         for following in blocks:
-            # The footer is looked for in the last block, so that one must hold some rows.
+            # A footer is looked for in the last block, so that one must hold some rows.
             if len(following) < size // 8 and len(block) < 2 * size:
                 block += following
                 continue
-            yield self.to_utf8(block), offset
+            yield self.to_utf8(block), offset, False
             block, offset = following, offset + len(block)
-        block = self.to_utf8(block)
-        yield block if part.stop is not None else self._without_footer(block), offset
-
-    def _without_footer(self, block: bytes) -> bytes:
-        """Drop the rows of bare separators and the totals that spreadsheets leave at the end."""
-        filler, end = b' \t\r\n"\x1a' + self.separator.encode(), len(block)
-        while True:
-            while end and block[end - 1] in filler:
-                end -= 1
-            if not end:
-                return b""
-            start = block.rfind(b"\n", 0, end) + 1
-            start = block.rfind(b"\r", start, end) + 1 or start
-            last = block[start:end].decode().replace('"', "").split(self.separator)
-            label = total_label(last)
-            if last != ["```"] and not (label and block.find(label.encode(), 0, start) < 0):
-                return block[: next(_LINE.finditer(block, end)).end()].rstrip(b"\x1a")
-            end = start
+        yield self.to_utf8(block), offset, part.stop is None
 
 
 def _to_line_end(stream: Any, size: int) -> int:
-    """Lengthen a read to the next line break, which spares `_whole_rows` a copy of the block."""
-    if not stream.seekable() or (here := stream.tell()) + size >= stream.size():
+    """Lengthen a read to the next line break, which spares `_cut` a copy of the block."""
+    if (here := stream.tell()) + size >= stream.size():
         return size
     stream.seek(here + size)
     beyond = stream.read(_PEEK_BYTES)
     stream.seek(here)
     return size + beyond.find(b"\n") + 1
-
-
-def _whole_rows(begun: bytes, more: bytes, separators: bytes) -> tuple[bytes, bytes]:
-    """Join two reads, and cut them after the last whole row. A quoted line break ends no row."""
-    end = more.rfind(b"\n") + 1 or more.rfind(b"\r", 0, -1) + 1
-    if not end:
-        return b"", begun + more
-    block, rest = b"".join([begun, memoryview(more)[:end]]) if begun else more[:end], more[end:]
-    if b'"' not in block:
-        return block, rest
-    end = len(block)
-    # A quote opens a cell only at the cell's start; elsewhere it is a mark, as in 5" pipe.
-    starts = b"[" + re.escape(separators) + rb"\r\n]"
-    rows = (
-        rb'(?:[^"]++|(?:^|(?<=' + starts + rb'))"(?:[^"]++|"")*+"|(?<!^)(?<!' + starts + rb')")*+'
-    )
-    while (reached := next(re.compile(rows).finditer(block, 0, end)).end()) < end:
-        end = max(block.rfind(b"\n", 0, reached), block.rfind(b"\r", 0, reached)) + 1
-    return block[:end], block[end:] + rest
