@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 from uuid import uuid4
 
+import dask
 import dask.array as da
 import numpy as np
 from dask.core import get_dependencies
@@ -79,11 +80,16 @@ class Graph:
             {**placed.layers, name: top}, {**placed.dependencies, name: set(placed.layers)}
         )
 
-    def as_delayed(self) -> list[Delayed]:
-        """Return the partitions of each role in turn."""
+    def persisted(self, engine: Any) -> "Graph":
+        """Have Dask make all partitions now: on the engine if it is a client."""
         name = f"quorumfit-{uuid4().hex}"
         graph = self.layered(name, {})
-        return [Delayed(key, graph, layer=name) for keys in self.outputs.values() for key in keys]
+        pieces = [Delayed(key, graph, layer=name) for keys in self.outputs.values() for key in keys]
+        if hasattr(engine, "persist"):
+            made = engine.persist(pieces, optimize_graph=False)
+        else:
+            made = dask.persist(*pieces, optimize_graph=False, scheduler=engine and "threads")
+        return Graph({piece.key: piece.dask[piece.key] for piece in made}, self.outputs, [])
 
     def _dependencies(self, task: Any) -> Iterable[Key]:
         named = getattr(task, "dependencies", None)
@@ -172,4 +178,4 @@ def _is_shuffle(key: Any) -> bool:
 
 
 def _is_barrier(key: Any) -> bool:
-    return isinstance(key, str) and key.startswith(("barrier-", "shuffle-barrier-"))
+    return key_split(key) in ("barrier", "shuffle-barrier")

@@ -8,6 +8,7 @@ from uuid import uuid4
 
 import dask.array as da
 import numpy as np
+from dask.base import get_scheduler
 from dask.task_spec import DataNode, Task, TaskRef
 from numpy.typing import NDArray
 
@@ -26,6 +27,8 @@ def map_lazily(
     given = {"y": y, "sample_weight": weights}
     beside = {role: align(cells, X, role) for role, cells in given.items() if cells is not None}
     graph = Graph.of({"X": X, **beside})
+    if graph.placed and get_scheduler():  # Dask drops annotations when it optimises an array.
+        graph = graph.persisted(None)
     trial = function(_one_row(schema, with_targets=y is not None))
     # One shared task holds the model, which keeps the graph small.
     name = f"quorumfit-{uuid4().hex}"

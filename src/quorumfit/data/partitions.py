@@ -82,7 +82,7 @@ def open_partitions(X: Any, request: Request) -> SpreadSource:
         graph = Graph.of(collections)
     partitions = None if graph.needs_scheduler else _untangle(graph, _MOST_REPETITION)
     if partitions is None:
-        graph = _persisted(graph, request.engine)
+        graph = graph.persisted(request.engine)
         partitions = _untangle(graph, np.inf)
         assert partitions is not None
     sizes = np.array(partition_sizes(X))
@@ -111,16 +111,6 @@ def _untangle(graph: Graph, most_repetition: float) -> list[Partition] | None:
         outputs = dict(zip(graph.outputs, keys, strict=True))
         partitions.append(Partition(at, tasks, outputs, futures))
     return partitions
-
-
-def _persisted(graph: Graph, engine: Any) -> Graph:
-    """Have Dask make all partitions at once: on the engine if it is a client."""
-    pieces = graph.as_delayed()
-    if hasattr(engine, "persist"):
-        made = engine.persist(pieces, optimize_graph=False)
-    else:
-        made = dask.persist(*pieces, optimize_graph=False, scheduler=engine and "threads")
-    return Graph({piece.key: piece.dask[piece.key] for piece in made}, graph.outputs, [])
 
 
 def _plan(X: Any, roles: Mapping[str, Any], request: Request) -> Plan:
