@@ -4,8 +4,9 @@ import pickle
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 
 import numpy as np
 import pandas as pd
@@ -251,6 +252,111 @@ def test_a_frozen_worker_is_waited_for_once(client, monkeypatch, tmp_path, persi
     for fit in (model, again):
         assert_fit_without(fit, lost, "late")
     assert "1 worker stalled" in model.notes_[0]
+
+
+@pytest.fixture
+def short_grace(monkeypatch):
+    for module in ("losses", "crew", "cluster"):
+        monkeypatch.setattr(f"quorumfit.engines.{module}.GRACE_SECONDS", 0.4)
+
+
+@pytest.mark.parametrize("persisted", [False, True])
+def test_without_a_timeout_a_frozen_worker_changes_nothing(
+    client, expected, monkeypatch, tmp_path, persisted, request
+):
+    data = arrays()
+    if persisted:
+        request.getfixturevalue("short_grace")
+        data = client.persist([part + 0 for part in data])
+    sabotage(monkeypatch, Strike("freeze", 4, 3, tmp_path / "pid"))
+    start = time.monotonic()
+    try:
+        model = qf.RobustRegression(engine=client).fit(*data)
+    finally:
+        os.kill(int((tmp_path / "pid").read_text()), signal.SIGCONT)
+    assert time.monotonic() - start < 15
+    assert_same_fit(model, expected)
+
+
+@pytest.mark.usefixtures("short_grace")
+def test_a_paused_worker_changes_nothing(client, expected):
+    def set_status(name, dask_worker):
+        dask_worker.memory_manager.memory_pause_fraction = False  # Or it would resume by itself.
+        dask_worker.status = distributed.core.Status[name]
+
+    data = client.persist([part + 0 for part in arrays()])
+    client.gather(distributed.futures_of(data))
+    paused = list(client.nthreads())[:1]
+    client.run(set_status, "paused", workers=paused)
+    try:
+        assert_same_fit(qf.RobustRegression(engine=client).fit(*data), expected)
+    finally:
+        client.run(set_status, "running", workers=paused)
+
+
+@pytest.mark.usefixtures("short_grace")
+def test_a_shard_that_is_slow_everywhere_is_waited_for(client, expected, monkeypatch):
+    sabotage(monkeypatch, lambda run, key, turn: time.sleep((key, turn) == (3, 2)) or run())
+    model = qf.RobustRegression(engine=client).fit(*arrays())
+    assert_same_fit(model, expected)
+    assert not [note for note in model.notes_ if "stalled" in note]
+
+
+@pytest.mark.parametrize("kind", ["array", "frame", "whole fit"])
+def test_rows_are_read_only_where_an_annotation_allows(client, kind):
+    home = min(client.nthreads())
+
+    def load(rows):
+        assert distributed.get_worker().address == home
+        return rows
+
+    parts = [rows for _, rows in FRAME[:4_000].groupby(CASE.shard[:4_000])]
+    with nullcontext() if kind == "whole fit" else dask.annotate(workers=[home]):
+        X = da.from_array(CASE.X[:4_000], chunks=(1_000, -1)).map_blocks(load, meta=CASE.X[:0])
+        loaded = [dask.delayed(load)(rows) for rows in parts]
+    data = (dd.from_delayed(loaded, FRAME[:0]), "y") if kind == "frame" else (X, CASE.y[:4_000])
+    with dask.annotate(workers=home) if kind == "whole fit" else nullcontext():
+        model = qf.RobustRegression(engine=client, timeout=30).fit(*data)
+    assert list(model.shards_.rows) == [1_000] * 4
+    assert not model.shards_.reason.str.contains("Error").any()
+    if kind != "whole fit":
+        with dask.config.set(scheduler=client):
+            assert_allclose(model.predict(data[0]).compute(), model.predict(CASE.X[:4_000]))
+
+
+@pytest.mark.parametrize("method", [None, "p2p"])
+def test_a_shuffle_of_few_partitions_runs_on_a_cluster(client, expected, method):
+    table = dd.from_pandas(FRAME.assign(site=CASE.shard), npartitions=3)
+    table = table.shuffle("x0", shuffle_method=method)
+    model = qf.RobustRegression(engine=client).fit(
+        table[list(FRAME)[:-1]], table.y, None, table.site
+    )
+    assert_allclose(model.coef_, expected.coef_, atol=1e-3)
+
+
+def test_a_worker_of_another_version_is_named(client, tmp_path):
+    (record := tmp_path / "quorumfit-0.0.1.dist-info").mkdir()
+    (record / "METADATA").write_text("Name: quorumfit\nVersion: 0.0.1\n")
+    odd = list(client.nthreads())[:1]
+    client.run(lambda: sys.path.insert(0, str(tmp_path)), workers=odd)
+    try:
+        with pytest.raises(qf.QuorumError, match=rf"{odd[0]}.*same version.*quorumfit 0\.0\.1"):
+            qf.RobustRegression(engine=client).fit(*arrays())
+    finally:
+        client.run(lambda: sys.path.remove(str(tmp_path)), workers=odd)
+
+
+def test_an_adaptive_cluster_grows_from_nothing_and_its_loss_is_named(expected):
+    quiet = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
+    with (
+        distributed.LocalCluster(n_workers=0, processes=False, protocol="tcp", **quiet) as cluster,
+        distributed.Client(cluster.scheduler_address, set_as_default=False) as client,
+    ):
+        cluster.adapt(minimum=0, maximum=1, interval="50ms", wait_count=100)
+        assert_same_fit(qf.RobustRegression(engine=client).fit(*arrays()), expected)
+        cluster.close()
+        with pytest.raises(qf.QuorumError, match="connection to the Dask scheduler"):
+            qf.RobustRegression(engine=client).fit(*arrays())
 
 
 def test_garbled_replies_from_workers_do_little_harm(client, expected, monkeypatch):

@@ -1,16 +1,19 @@
-"""What a fit shares with its process and machine: BLAS threads, compiled kernels, the locale."""
+"""What a fit shares with its process and machine: BLAS, children, compiled kernels, the locale."""
 
 import importlib.util
+import multiprocessing
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
 import pytest
+from faults import Strike, sabotage
 from sklearn.linear_model import LinearRegression
 from support import line
 from threadpoolctl import threadpool_info, threadpool_limits
@@ -56,6 +59,20 @@ def test_overlapping_fits_leave_blas_as_they_found_it():
         assert limited_threads() == {1}
         qf.RobustRegression().fit(*line(50))
         assert pool.submit(limited_threads).result() == {1}
+
+
+def test_without_a_timeout_a_pools_frozen_child_changes_nothing(monkeypatch, tmp_path):
+    monkeypatch.setattr("quorumfit.engines.losses.GRACE_SECONDS", 0.3)
+    expected = qf.RobustRegression(n_shards=4).fit(*line(400))
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["quorumfit.estimators.regression"])
+    sabotage(monkeypatch, Strike("freeze", 1, 3, tmp_path / "pid"))
+    with ProcessPoolExecutor(2, context) as pool:
+        try:
+            model = qf.RobustRegression(n_shards=4, engine=pool).fit(*line(400))
+        finally:
+            os.kill(int((tmp_path / "pid").read_text()), signal.SIGCONT)
+    assert model.coef_ == pytest.approx(expected.coef_, abs=1e-10)
 
 
 KERNEL = """

@@ -1,7 +1,9 @@
 """An engine over any `concurrent.futures.Executor`."""
 
+import math
 import threading
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import (
     BrokenExecutor,
     Executor,
@@ -15,7 +17,7 @@ from typing import Any
 
 from quorumfit.contracts import Reply
 from quorumfit.engines.blas import single_threaded_blas
-from quorumfit.engines.losses import STARTUP_SECONDS, Loss, Losses, patience
+from quorumfit.engines.losses import STARTUP_SECONDS, Loss, Losses, overdue, patience
 from quorumfit.engines.threads import ThreadEngine, usable_cores
 
 _LINGER_SECONDS = 20.0
@@ -35,6 +37,7 @@ class ExecutorEngine:
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
         self.is_local = isinstance(executor, ProcessPoolExecutor | ThreadPoolExecutor)
+        self._can_straggle = not isinstance(executor, ThreadPoolExecutor)  # Threads freeze as one.
         self._own: Any = None
         self._losses = Losses()
         self._has_children = self._cold = isinstance(executor, ProcessPoolExecutor)
@@ -80,22 +83,40 @@ class ExecutorEngine:
         """Collect replies until all are in, the pool breaks, or none has come for too long."""
         done: SimpleQueue[Future[Any]] = SimpleQueue()
         futures: dict[Future[Any], int] = {}
-        try:
-            for key, shard in shards.items():
-                future = self._executor.submit(job, shard)
+
+        def start(keys: Iterable[int]) -> None:
+            for key in keys:
+                future = self._executor.submit(job, shards[key])
                 futures[future] = key
                 future.add_done_callback(done.put)
-            for _ in shards:
-                wait = job.timeout and patience(job.timeout) + self._cold * STARTUP_SECONDS
-                future = done.get(timeout=wait)
-                key, reply, self._cold = futures[future], _reply(future), False
-                if not self._losses.excuses(key, reply):
-                    replies[key] = reply
-                    on_reply()
+
+        awaited, longest, n_restarts, last_news = set(shards), 0.0, 0, time.monotonic()
+        try:
+            start(shards)
+            while awaited:
+                limit = job.timeout and patience(job.timeout) + self._cold * STARTUP_SECONDS
+                # Once most have replied, the rest are likely to have free places to start in.
+                can_restart = self._can_straggle and 2 * len(awaited) <= len(shards)
+                restart = overdue(longest, n_restarts) if can_restart else math.inf
+                left = min(limit or math.inf, restart) - (time.monotonic() - last_news)
+                try:
+                    future = done.get(timeout=max(left, 0) if left < math.inf else None)
+                except Empty:
+                    if limit and limit <= restart:
+                        return "stalled"
+                    n_restarts += 1
+                    start(sorted(awaited))
+                    continue
+                if (key := futures[future]) in awaited:
+                    reply, self._cold = _reply(future), False
+                    awaited.remove(key)
+                    longest = max(longest, time.monotonic() - last_news)
+                    last_news = time.monotonic()
+                    if not self._losses.excuses(key, reply):
+                        replies[key] = reply
+                        on_reply()
         except BrokenExecutor:
             return "died"
-        except Empty:
-            return "stalled"
         finally:
             for future in futures:
                 future.cancel()

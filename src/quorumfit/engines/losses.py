@@ -10,6 +10,13 @@ Loss = Literal["died", "stalled"]
 
 #: How long a new process may take to start and import, on top of any timeout.
 STARTUP_SECONDS = 30.0
+#: How far a worker may fall behind the others before its work starts again elsewhere.
+GRACE_SECONDS = 3.0
+
+
+def overdue(usual: float, n_restarts: int) -> float:
+    """Return when to start a task again. One that is slow everywhere is tried ever more rarely."""
+    return (GRACE_SECONDS + 1.5 * usual) * 2**n_restarts
 
 
 def patience(timeout: float) -> float:

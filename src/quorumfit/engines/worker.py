@@ -10,6 +10,7 @@ import platform
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import metadata
 from typing import Any
 
 import cloudpickle
@@ -51,8 +52,15 @@ class Report:
     unknown: list[int]  # the worker was thought to hold these
 
 
-def open_desk(task: bytes) -> Desk:
+def installed_version() -> str | None:
+    """Return this process's version of quorumfit, unless it runs from a bare copy of the source."""
+    return next((one.version for one in metadata.distributions(name="quorumfit")), None)
+
+
+def open_desk(task: bytes, version: str | None) -> Desk:
     """Import what the task needs, so that no timeout is spent on that."""
+    if version and (own := installed_version()) not in (None, version):
+        raise ImportError(f"it has quorumfit {own}, and the fit is run by {version}")
     pickle.loads(task)
     with single_threaded_blas():
         return Desk()

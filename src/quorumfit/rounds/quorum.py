@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import count
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -113,12 +114,15 @@ class Quorum:
 
     def _cause(self, reply: Reply) -> str:
         if reply.status == "late":
-            return f"no reply within {self._timeout:g} s"
+            return f"no reply within {self._timeout:g} s" if self._timeout else "its worker froze"
         if isinstance(reply.error, BadReply):
             return f"its reply failed screening: {reply.error}"
         if type(reply.error).__module__.startswith("quorumfit"):
             return str(reply.error)
-        return f"{type(reply.error).__name__}: {reply.error}"
+        error = reply.error
+        if isinstance(error, OSError) and error.filename:  # A saved model keeps no folder's name.
+            return f"{type(error).__name__}: {error.strerror}: {PurePath(str(error.filename)).name}"
+        return f"{type(error).__name__}: {error}"
 
     def _no_majority(self, replies: dict[int, Reply], n_good: int, stage: str) -> BaseException:
         errors = [reply.error for reply in replies.values()]
