@@ -13,6 +13,7 @@ from quorumfit.data.encoding import heaviest, layout_of
 from quorumfit.data.kinds import FEW_NUMBERS, kind_of_levels
 from quorumfit.data.options import option
 from quorumfit.data.schema import (
+    MAX_GROUPS,
     MAX_LEVELS,
     Column,
     Kind,
@@ -24,8 +25,6 @@ from quorumfit.data.schema import (
     spell,
 )
 from quorumfit.data.strays import StraysByColumn, added, refuse_many, stray_notes
-
-MAX_GROUPS = 10_000
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from quorumfit.data.names import fold_name
 
 #: Every round handles matrices with one row and one column a level.
 MAX_LEVELS = 2_000
+MAX_GROUPS = 10_000  # values of the column that names the shards
 # Text is taken for an identifier when it has this many levels and few rows share each, or none do.
 _IDENTIFIER_LEVELS, _UNIQUE_LEVELS = 50, 15
 _IDENTIFIER_ROWS_A_LEVEL = 2

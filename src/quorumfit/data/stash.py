@@ -1,6 +1,5 @@
 """What a process keeps of a fit's rows between rounds, so as not to load them again."""
 
-import pickle
 import shutil
 import sys
 import tempfile
@@ -10,17 +9,30 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
+
+import pyarrow as pa
 
 from quorumfit.contracts import Block
-from quorumfit.data.batches import Batch, Plan, Portion
+from quorumfit.data.batches import Batch, Coded, Plan, Portion
+from quorumfit.data.schema import MAX_GROUPS
+from quorumfit.data.strays import StraysByColumn
 
 ROW_BYTES = 400 * 2**20
 SAMPLE_BYTES = 200 * 2**20
 _WORKER_SHARE = 0.25  # of a Dask worker's memory limit; Dask starts to spill at 0.6
 
-#: A batch in memory, or its offset in the scratch file.
-_Kept = Batch | int
+
+class _Spilled(NamedTuple):
+    """A batch whose arrays are in the scratch file, as Arrow tensors."""
+
+    offset: int
+    size: int
+    levels: list[list[Any] | None]  # for each of `Batch.others`
+    strays: StraysByColumn
+
+
+_Kept = Batch | _Spilled
 
 _live: "weakref.WeakValueDictionary[str, Stash]" = weakref.WeakValueDictionary()
 
@@ -103,6 +115,8 @@ class Stash:
                 self._row_room += sum(freed)
 
     def _keep(self, batch: Batch, spill: bool) -> _Kept | None:
+        if any(isinstance(c, Coded) and len(c.levels) > MAX_GROUPS for c in batch.others):
+            return None  # Such text is about to be refused, or else read again as numbers.
         with self._lock:
             if batch.n_bytes <= self._row_room:
                 self._row_room -= batch.n_bytes
@@ -112,7 +126,7 @@ class Stash:
                     return self._spill(batch)
         return None
 
-    def _spill(self, batch: Batch) -> int | None:
+    def _spill(self, batch: Batch) -> _Spilled | None:
         if self._disk_room is None:
             self._disk_room = shutil.disk_usage(tempfile.gettempdir()).free // 4
         if batch.n_bytes > self._disk_room:
@@ -121,18 +135,34 @@ class Stash:
             self._scratch = tempfile.TemporaryFile()  # noqa: SIM115  # Closed with the stash.
             weakref.finalize(self, self._scratch.close)
         offset = self._scratch.seek(0, 2)
-        pickle.dump(batch, self._scratch, protocol=5)
+        sink = pa.BufferOutputStream()
+        for array in (
+            batch.numbers,
+            *(c.codes if isinstance(c, Coded) else c for c in batch.others),
+        ):
+            pa.ipc.write_tensor(pa.Tensor.from_numpy(array), sink)
+        self._scratch.write(sink.getvalue())
         self._scratch.flush()
         self._disk_room -= batch.n_bytes
-        return offset
+        levels = [cells.levels if isinstance(cells, Coded) else None for cells in batch.others]
+        return _Spilled(offset, self._scratch.tell() - offset, levels, batch.strays)
 
     def _fetch(self, kept: _Kept) -> Batch:
         if isinstance(kept, Batch):
             return kept
         assert self._scratch is not None
         with self._lock:
-            self._scratch.seek(kept)
-            return pickle.load(self._scratch)
+            self._scratch.seek(kept.offset)
+            source = pa.BufferReader(self._scratch.read(kept.size))
+        numbers, *others = (
+            pa.ipc.read_tensor(source).to_numpy() for _ in range(1 + len(kept.levels))
+        )
+        pairs = zip(others, kept.levels, strict=True)
+        return Batch(
+            numbers,
+            [one if known is None else Coded(one, known) for one, known in pairs],
+            kept.strays,
+        )
 
 
 def _local_stash(name: str) -> Stash:
