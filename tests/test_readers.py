@@ -80,6 +80,7 @@ SPELLINGS = {
     "title": "Readings, spring\n\n" + CLEAN,
     "padded title": "Readings,,\n,,\n" + CLEAN,
     "notes": "# Exported: 2024-04-01\n# Rows: 3\n" + CLEAN,
+    "sep line with a rare mark": "sep=:\n" + CLEAN.replace(",", ":"),
     "group names": "Details,Values,\n" + CLEAN,
     "units": HEAD + "UTC,°C,\n" + BODY,
     "sep line": "sep=;\n" + GERMAN,
@@ -244,6 +245,11 @@ def test_headers_that_look_like_data(save):
 )
 def test_a_comma_or_space_inside_cells_is_not_taken_for_the_separator(save, text, values):
     assert read(save(text)) == values
+
+
+def test_many_notes_above_a_table_do_not_choose_its_separator(save):
+    text = "# Checked, and found right\n" * 45 + "a;b\n" + "1,5;2\n" * 60
+    assert read(save(text)) == {"a": [1.5] * 60, "b": [2] * 60}
 
 
 def test_a_workbook_keeps_its_types_whatever_the_options_for_text(tmp_path):

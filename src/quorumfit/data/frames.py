@@ -60,6 +60,9 @@ def to_pandas(given: Any) -> Any:
     frame = frame.collect() if isinstance(frame, narwhals.LazyFrame) else frame
     if not hasattr(frame, "to_pandas"):
         return given
+    if isinstance(frame, narwhals.DataFrame) and set(frame.schema.dtypes()) == {narwhals.Float64}:
+        # This takes a fifth of the time of `to_pandas`, which matters to a small fit.
+        return pd.DataFrame(frame.to_numpy(), columns=pd.Index(frame.columns, object), copy=False)
     converted = frame.to_pandas()
     if isinstance(converted, pd.Series):
         return _with_sorted_levels(converted)

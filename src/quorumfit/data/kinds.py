@@ -38,10 +38,7 @@ def stored_column(name: Any, dtype: Any) -> Column:
 def kind_of_levels(levels: Any, counts: Any) -> Kind:
     """Tell the kind of a column from its distinct values, of any type, and their counts."""
     text = spelled(levels)
-    # Most text is plain words, and the patterns below would double the time of a small fit.
-    if not pc.any(pc.match_substring_regex(text, r"(?i)\d|true|false")).as_py():
-        return "text"
-    kind = kind_of_text(tidy(text), np.asarray(counts))
+    kind = "text" if _are_plain_words(text) else kind_of_text(tidy(text), np.asarray(counts))
     return "text" if kind == "empty" else kind
 
 
@@ -51,6 +48,8 @@ def kind_of_text(cells: pa.Array, counts: NDArray[Any] | None = None) -> Kind:
         return "empty"
     if try_cast(cells, pa.float64()) is not None:
         return "number"
+    if _are_plain_words(cells):
+        return "text"
     counts = np.ones(len(cells)) if counts is None else counts
 
     def count(flags: pa.Array) -> int:
@@ -73,3 +72,8 @@ def kind_of_text(cells: pa.Array, counts: NDArray[Any] | None = None) -> Kind:
 def are_few(n_words: int, n_cells: int) -> bool:
     """Say whether so many words among values can pass for accidents."""
     return n_words <= max(_FEW_WORDS, _FEW_SHARE * n_cells) and 2 * n_words <= n_cells
+
+
+def _are_plain_words(cells: pa.Array) -> bool:
+    """Most text is, and trying the patterns of values on it would slow a small fit by a third."""
+    return not pc.match_substring_regex(cells, r"(?i)\b\d|true|false").true_count

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
@@ -17,11 +18,12 @@ from quorumfit.data.numerals import decimal_evidence
 from quorumfit.data.options import ReadError, option
 from quorumfit.data.readers.base import Part, Stored, Table
 from quorumfit.data.readers.header import HEAD_ROWS, Header, Row, find_header, total_label
+from quorumfit.data.readers.quotes import Quotes, line_start
 from quorumfit.data.readers.text import LINE, MAX_ROW_BYTES, Text
 from quorumfit.data.schema import Kind
 
 _CHUNK_BYTES = 2**19  # what one of Arrow's threads parses at a time
-_SNIFFED_LINES, _SNIFFED_LENGTH = 40, 500
+_SNIFFED_LENGTH = 20_000
 _NO_SEPARATOR = "\x1f"
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))  # It can only be set globally.
@@ -37,7 +39,7 @@ class DelimitedTable(Table):
         self._text = Text(self.path, self.options.encoding, self.label)
         head = self._text.head()
         rows, header = self._find_table(self._text.to_utf8(head).decode().removeprefix("\ufeff"))
-        self._text.skip(head, header.n_lines, self._separator)
+        self._text.skip(head, header.n_lines, Quotes(self._separator, len(header.names)))
         # Only inside quotes can a comma both part the cells and mark a number.
         self._prefers_point = self._separator == ","
         self._assumes_point = self._prefers_point and not any(
@@ -47,8 +49,9 @@ class DelimitedTable(Table):
 
     def _find_table(self, head: str) -> tuple[list[Row], Header]:
         """Settle the separator, and return the first rows with their header."""
-        if self.options.separator:
-            return self._parted(head, self.options.separator)
+        declared = re.match(r"\s*sep=([ -~\t])[\r\n]", head)  # As Excel reads it.
+        if separator := self.options.separator or (declared and declared[1]):
+            return self._parted(head, separator)
         # Offered all marks at once, the sniffer parts times at their spaces. Nor does it ever
         # answer that there is one column, so it parts 0,25 and "wind speed".
         for marks in (",;\t|", " "):
@@ -195,8 +198,10 @@ def _sniff(head: str, marks: str) -> str | None:
         return "".join(present)
     from clevercsv import Sniffer
 
-    lines = head.replace("\0", "").splitlines()[:_SNIFFED_LINES]
-    dialect = Sniffer().sniff("\n".join(line[:_SNIFFED_LENGTH] for line in lines), present)
+    lines = head.replace("\0", "").splitlines()[:HEAD_ROWS]
+    lines = [line for line in lines if not line.startswith("#")] or lines
+    sample = "\n".join(line[: _SNIFFED_LENGTH // len(lines)] for line in lines)
+    dialect = Sniffer().sniff(sample, present)
     return (dialect and dialect.delimiter) or present[0]
 
 
@@ -212,8 +217,7 @@ def _above_footer(block: bytes, separator: str) -> bytes:
             end -= 1
         if not end:
             return b""
-        start = block.rfind(b"\n", 0, end) + 1
-        start = block.rfind(b"\r", start, end) + 1 or start
+        start = line_start(block, end)
         last = block[start:end].decode().replace('"', "").split(separator)
         label = total_label(last)
         if last != ["```"] and not (label and block.find(label.encode(), 0, start) < 0):

@@ -38,8 +38,6 @@ class Header:
 
 def find_header(rows: Sequence[Row], line: int | None, where: object) -> Header:
     """Choose the header among the first rows, unless `line` names it (0: there is none)."""
-    # Excel reads a first line such as sep=; as the separator's name, and shows it to nobody.
-    rows = [row for row in rows if row.cells[:1] != ["sep="]]
     rows = [row for row in rows if any(map(str.strip, row.cells)) and row.line >= (line or 0)]
     if not rows:
         raise ReadError(f"{where} is empty{f' from line {line} on' if line else ''}.")

@@ -4,51 +4,61 @@ Arrow takes a quote that is never closed for one long cell, and loses the rows a
 """
 
 import re
-from functools import cache
 
 _NUMBER = re.compile(rb'[\s"]*[-+]?[.,]?\d[\d.,]*(?:[eE][-+]?\d+)?[\s"]*')
+_REST_OF_LINE = re.compile(rb"[^\r\n]*")
+_FEWEST_CELLS = 6  # Two lines of two cells can too easily be an address.
 
 
 class StrayQuote(Exception):
     """The quote at this offset would swallow rows."""
 
 
-def end_of_rows(block: bytes, separator: bytes, is_last: bool) -> int:
-    """Return the length of the whole rows in a block of whole lines that begins with a row."""
-    if b'"' not in block:
-        return len(block)
-    within_lines, across_lines = _patterns(separator)
-    row_start = at = 0
-    while (opening := next(within_lines.finditer(block, at)).end()) < len(block):
-        row_start = _line_start(block, at, opening) or row_start
-        cell = across_lines.match(block, opening)
-        if cell is None and not is_last:
-            return row_start
-        if cell is None or cell["rest"] or _spans_rows(block, row_start, cell, separator):
-            raise StrayQuote(opening)
-        at = cell.end()
-    return len(block)
+class Quotes:
+    """The quoting of a table with this separator and this many columns."""
+
+    def __init__(self, separator: str, width: int) -> None:
+        self._separator = separator.encode()
+        parts = {b"mark": re.escape(self._separator), b"most": b"%d" % max(width - 2, 0)}
+        parts[b"inside"] = rb"[^%(mark)b\r\n]" % parts
+        parts[b"words"] = rb'(?:[^"%(mark)b]++|"")*+' % parts
+        self._harmless = re.compile(
+            rb'(?:[^"]++'
+            rb'|(?<=%(inside)b)"'  # Within a cell it is a mark, as in 5" pipe.
+            rb'|"%(words)b(?:%(mark)b%(words)b){0,%(most)b}+"(?!%(inside)b)'  # Too short for a row.
+            rb'|"(?:[^"\r\n]++|"")*+"'
+            rb")*+" % parts
+        )
+        self._cell = re.compile(
+            rb'"(?:[^"]++|"")*+"(?:(?=%(inside)b)[ \t])*+(?P<rest>%(inside)b)?' % parts
+        )
+
+    def end_of_rows(self, block: bytes, is_last: bool) -> int:
+        """Return the length of the whole rows in a block of whole lines that begins with a row."""
+        at, end = 0, len(block)
+        if b'"' not in block:
+            return end
+        while (opening := next(self._harmless.finditer(block, at, end)).end()) < end:
+            line = line_start(block, opening)
+            cell = self._cell.match(block, opening, end)
+            if cell is None and not is_last:
+                at, end = 0, line  # That line may itself begin inside a cell.
+            elif cell is None or cell["rest"] or self._spans_rows(block, line, cell.end()):
+                raise StrayQuote(opening)
+            else:
+                at = cell.end()
+        return end
+
+    def _spans_rows(self, block: bytes, start: int, closed: int) -> bool:
+        """Say whether two stray quotes have paired up: their lines are all shaped as rows."""
+        end = next(_REST_OF_LINE.finditer(block, closed)).end()
+        lines = [line.split(self._separator) for line in block[start:end].splitlines() if line]
+        if len(set(map(len, lines))) > 1 or len(lines) * len(lines[0]) < _FEWEST_CELLS:
+            return False
+        return any(all(map(_NUMBER.fullmatch, column)) for column in zip(*lines, strict=True))
 
 
-@cache
-def _patterns(separator: bytes) -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
-    # A quote opens a cell only at the cell's start; elsewhere it is a mark, as in 5" pipe.
-    inside = b"[^" + re.escape(separator) + rb"\r\n]"
-    within_lines = rb'(?:[^"]++|(?<=%b)"|"(?:[^"\r\n]++|"")*+")*+' % inside
-    across_lines = rb'"(?:[^"]++|"")*+"(?:(?=%b)[ \t])*+(?P<rest>%b)?' % (inside, inside)
-    return re.compile(within_lines), re.compile(across_lines)
-
-
-def _line_start(block: bytes, start: int, end: int) -> int:
-    return max(block.rfind(b"\n", start, end), block.rfind(b"\r", start, end)) + 1
-
-
-def _spans_rows(block: bytes, row_start: int, cell: re.Match[bytes], separator: bytes) -> bool:
-    """Say whether two stray quotes have paired up: the lines between them are shaped as rows."""
-    if separator not in cell[0]:
-        return False
-    end = next(re.compile(rb"[^\r\n]*").finditer(block, cell.end())).end()
-    lines = [line.split(separator) for line in block[row_start:end].splitlines() if line]
-    if len(set(map(len, lines))) > 1 or len(lines) * len(lines[0]) < 6:
-        return False
-    return any(all(map(_NUMBER.fullmatch, column)) for column in zip(*lines, strict=True))
+def line_start(block: bytes, at: int) -> int:
+    """Return where the line with this offset begins."""
+    start = block.rfind(b"\n", 0, at) + 1
+    return block.rfind(b"\r", start, at) + 1 or start

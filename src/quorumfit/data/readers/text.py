@@ -18,7 +18,7 @@ import pyarrow as pa
 from quorumfit.data.background import one_ahead
 from quorumfit.data.options import ReadError, option
 from quorumfit.data.readers.base import WHOLE, Part
-from quorumfit.data.readers.quotes import StrayQuote, end_of_rows
+from quorumfit.data.readers.quotes import Quotes, StrayQuote
 
 COMPRESSIONS = (".gz", ".bz2", ".zst", ".xz", ".zip")
 MAX_ROW_BYTES = 2**26
@@ -40,7 +40,7 @@ class Text:
         self.row_bytes = 1.0
         self._path, self._encoding, self._label = path, encoding, label
         self._start = self._n_above = 0
-        self._separator = b""  # Once it is known, quotes can hide line breaks.
+        self._quotes: Quotes | None = None
         with self._open() as stream:
             start = stream.read(_HEAD_BYTES)
         self._is_wide = b"\0" in start and b"\0" in "\n".encode(self._encoding_of(start))
@@ -55,10 +55,10 @@ class Text:
         self.row_bytes = len(head) / max(n_lines, 1)
         return head
 
-    def skip(self, head: bytes, n_lines: int, separator: str = "") -> None:
-        """Leave the first lines out of all blocks, and from now on heed quotes if given a mark."""
+    def skip(self, head: bytes, n_lines: int, quotes: Quotes | None = None) -> None:
+        """Leave the first lines out of all blocks, and from now on heed quotes."""
         above = b"".join(line[0] for line in islice(LINE.finditer(head), n_lines))
-        self._separator = separator.encode()
+        self._quotes = quotes
         self._cut(above.removeprefix(codecs.BOM_UTF8), 0, is_last=True)  # Are they all header?
         self._n_above = n_lines
         self._start = len(above) or len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
@@ -169,8 +169,8 @@ class Text:
         """Part the whole rows from the one that has only begun."""
         end = len(block) if is_last else block.rfind(b"\n") + 1 or block.rfind(b"\r", 0, -1) + 1
         try:
-            if self._separator:
-                end = end_of_rows(block[:end], self._separator, is_last)
+            if self._quotes:
+                end = self._quotes.end_of_rows(block[:end], is_last)
         except StrayQuote as stray:
             line = self.lines_before(offset) + len(block[: stray.args[0] + 1].splitlines())
             raise ReadError(
