@@ -33,6 +33,11 @@ def _flush() -> None:
 
 
 def _describe(error: Exception) -> str:
+    from quorumfit.cli.wording import for_option
+    from quorumfit.contracts import ParameterError
+
+    if isinstance(error, ParameterError):
+        return for_option(*error.args)
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."
     if isinstance(error, ValueError | TypeError | OSError | RuntimeError | ImportError):

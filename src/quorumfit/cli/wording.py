@@ -1,40 +1,37 @@
 """The library's messages name Python's parameters. These name the command line's options."""
 
 import re
-from functools import partial
 
-_OPTIONS = {
-    r"\b[a-z_]+=(?:\[[^\]]*\]|'[^']*'|\"[^\"]*\"|\S*) \((--[^()]*)\)": r"\1",
-    r"\bmax_outliers\b": "--max-outliers",
-    r"^n_components(?= must)": "--components",
-    r"\bn_features=": "",
-    r"^sample_weight(?= is)": "--weight",
-    r"\bscale=True\b": "--scale",
-    r"\bshards=(?: to fit)?": "--shard-by",
-    r"^shards(?= has )": "--shard-by",
-    r"^y(?= names )": "--target",
-    r"^(alpha|timeout|interval|decimal|separator|header|encoding)(?= must| ')": r"--\1",
-    r"^date_order\b": "--date-order",
-    r"\balpha(?= > 0)": "--alpha",
-    r"(?<=must be )(?:None|\"auto\") or ": "",
-    r"\bUse RobustRegression\b": "Use quorumfit regress",
-    r"\bUse RobustLogisticRegression\b": "Use quorumfit classify",
-    r"\bUse RobustPCA\b": "Use quorumfit pca",
-    r"^RobustPCA\b": "pca",
-    r"^RobustCovariance\b": "covariance",
-    r"(?<=Leave them out)(?=, name one)": " with --features",
+#: What the command line calls things, where that is not the parameter's own name.
+_GLOSSARY = {
+    "max_outliers": "--max-outliers",
+    "n_components": "--components",
+    "sample_weight": "--weight",
+    "scale=True": "--scale",
+    "alpha > 0": "--alpha > 0",
+    "shards= to fit": "--shard-by",
+    "shards=": "--shard-by",
+    "n_features=": "",
+    "Leave them out,": "Leave them out with --features,",
+    "RobustRegression": "quorumfit regress",
+    "RobustLogisticRegression": "quorumfit classify",
+    "RobustPCA": "quorumfit pca",
+    "RobustCovariance": "quorumfit covariance",
 }
-# Messages quote the user's own names, which must stay as they are.
-_QUOTED = r"(?<!\w)'[^']*'(?!\w)"
+_TERMS = re.compile(
+    r"""\b[a-z_]+=(?:\[[^\]]*\]|'[^']*'|"[^"]*"|\S*) \((?P<option>--[^()]*)\)"""  # spelt both ways
+    r"|(?<!\w)'[^']*'(?!\w)"  # The user's own names are quoted, and must stay as they are.
+    rf"|\b(?:{'|'.join(_GLOSSARY)})"
+)
 
 
 def in_options(message: str) -> str:
     """Rewrite a message for someone at the command line."""
-    for pattern, option in _OPTIONS.items():
-        rewrite = partial(_rewrite, option)
-        message = re.sub(f"(?:{pattern})|(?P<quoted>{_QUOTED})", rewrite, message)
-    return message
+    return _TERMS.sub(lambda term: term["option"] or _GLOSSARY.get(term[0], term[0]), message)
 
 
-def _rewrite(option: str, match: re.Match[str]) -> str:
-    return match["quoted"] or match.expand(option)
+def for_option(name: str, wanted: str, value: object) -> str:
+    """Word a `ParameterError`. An option is left out where a parameter would be None or "auto"."""
+    option = _GLOSSARY.get(name, f"--{name.replace('_', '-')}")
+    wanted = wanted.removeprefix("None or ").removeprefix('"auto" or ')
+    return f"{option} must be {wanted}, but it is {value!r}."

@@ -79,7 +79,7 @@ class Roles:
         if self._kind != "none" and not self._targets:
             raise ValueError('With files, pass the name of the target column, as in y="price".')
         if self._kind == "number" and len(self._targets) > 1:
-            raise ValueError(f"y names {len(self._targets)} columns. Fit one model for each.")
+            raise ValueError(f"The target is {len(self._targets)} columns. Fit one model for each.")
         named = [*self._targets, *self._weight, *self._group, *(files.features or ())]
         self.describe = Describe(
             None if files.features is None else frozenset(map(fold_name, named))

@@ -14,7 +14,7 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_random_state
 
-from quorumfit.contracts import Block, Layout, Model, Outcome, QuorumWarning
+from quorumfit.contracts import Block, Layout, Model, Outcome, ParameterError, QuorumWarning
 from quorumfit.data.encoding import Request, TargetKind
 from quorumfit.data.schema import Schema
 from quorumfit.data.source import is_dask, map_rows, open_source
@@ -110,7 +110,7 @@ class QuorumEstimator(BaseEstimator):
 
     def _require(self, name: str, holds: bool, wanted: str) -> None:
         if not holds:
-            raise ValueError(f"{name} must be {wanted}, but it is {getattr(self, name)!r}.")
+            raise ParameterError(name, wanted, getattr(self, name))
 
     def _seed(self) -> int:
         if isinstance(self.random_state, Integral):

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from quorumfit.contracts import Block
+from quorumfit.contracts import Block, ParameterError
 from quorumfit.data.files import as_files, column_names
 from quorumfit.data.names import find_name
 from quorumfit.data.source import is_files
@@ -57,7 +57,7 @@ def write_predictions(
     if interval is not None and kind != "regression":
         raise ValueError(f"Only a regression has intervals, and this is a {type(model).__name__}.")
     if interval is not None and not 0 < interval < 1:
-        raise ValueError(f"interval must lie between 0 and 1, such as 0.95, not {interval!r}.")
+        raise ParameterError("interval", "between 0 and 1, such as 0.95", interval)
     if not hasattr(path, "write"):
         check_outputs([path], files.paths)
     labels = dict(zip(files.paths, files.labels, strict=True))
