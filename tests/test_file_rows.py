@@ -1,5 +1,7 @@
 """Every row of a file is fitted, or else is counted and named; every column has its true kind."""
 
+import sys
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -9,6 +11,7 @@ from numpy.testing import assert_allclose
 from support import line
 
 import quorumfit as qf
+from quorumfit.cli import main
 from quorumfit.data.readers import text as text_files
 from quorumfit.report import write_flagged
 
@@ -85,6 +88,18 @@ def test_a_stray_word_costs_its_row_and_no_more(table, tmp_path, layout):
     assert_allclose(model.coef_, fit(table.drop(index=[5, 7, 400], columns="site")).coef_, 0.01)
     with pytest.warns(qf.QuorumWarning, match="'err'|'oops'"):
         assert np.flatnonzero(np.isnan(model.predict(files))).tolist() == [5, 7, 400]
+
+
+@pytest.mark.filterwarnings("always::quorumfit.QuorumWarning")
+def test_each_command_tells_of_a_stray_word_once(table, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    table.assign(u=table.u.astype(str).mask(table.index == 5, "err")).to_csv("t.csv", index=False)
+    for words in ("regress t.csv --target y --save m.qf --flagged f.csv", "predict m.qf t.csv"):
+        monkeypatch.setattr(sys, "argv", ["quorumfit", *words.split()])
+        with pytest.raises(SystemExit, match="0"):
+            main()
+        shown = "".join(capsys.readouterr())
+        assert shown.count("Note: Column 'u' holds numbers") == shown.count("'err'") == 1
 
 
 @pytest.mark.parametrize("several", [False, True])

@@ -86,7 +86,7 @@ def _check_replaceable(output: Location, path: Path) -> None:
 def _descriptor(output: Location) -> int | None:
     """Return the open file of this process that a name such as /dev/stdout stands for."""
     path = Path(output)
-    if named := _DESCRIPTOR.fullmatch(os.path.normpath(path)):
+    if named := _DESCRIPTOR.fullmatch(Path(os.path.normpath(path)).as_posix()):
         return int(named[2] or {"out": 1, "err": 2}[named[1]])
     is_link = path.is_symlink() and path.exists()
     return _descriptor(path.parent / path.readlink()) if is_link else None

@@ -35,7 +35,8 @@ def fit_files(job: Job, reading: Reading, fitting: Fitting, **shown: Any) -> Non
         model = job.make_model()
 
     from quorumfit.cli.records import as_json
-    from quorumfit.cli.terminal import print_fit, showing_progress
+    from quorumfit.cli.terminal import print_fit, showing_notes, showing_progress
+    from quorumfit.data.strays import StrayWarning
     from quorumfit.engines.connect import connect
 
     with connect(fitting.scheduler, fitting.workers) as engine:
@@ -51,7 +52,8 @@ def fit_files(job: Job, reading: Reading, fitting: Fitting, **shown: Any) -> Non
         summary = model.summary(**shown)
         # Neither a closed pipe nor a full disk should cost the other half of the result.
         try:
-            _write_outputs(model, summary, fitting, files)
+            with showing_notes(but=StrayWarning):  # The fit has told of those.
+                _write_outputs(model, summary, fitting, files)
         finally:
             if fitting.as_json:
                 print(as_json(model, summary))

@@ -13,6 +13,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.table import Column, Table
 from rich.text import Text
 
+from quorumfit.cli.wording import in_options
+
 if TYPE_CHECKING:
     import pandas as pd
 
@@ -59,6 +61,20 @@ def print_shards(shards: "pd.DataFrame") -> None:
         say(f"Shard {shard.Index} {shard.status}: {shard.reason}", "red")
     if len(suspect) > _MAX_SHARDS_SHOWN:
         say(f"and {len(suspect) - _MAX_SHARDS_SHOWN:,} more shards, which --json lists", "red")
+
+
+@contextmanager
+def showing_notes(*, but: type[Warning] | None = None) -> Iterator[None]:
+    """Show warnings as plain notes on standard error, without Python's file and line."""
+
+    def show(message: Warning | str, *_: Any, **__: Any) -> None:
+        print(printable(f"Note: {in_options(str(message))}"), file=sys.stderr)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        if but:
+            warnings.simplefilter("ignore", but)
+        yield
 
 
 @contextmanager
