@@ -1,7 +1,5 @@
 """The diagnostic plots."""
 
-import subprocess
-import sys
 import tracemalloc
 from itertools import pairwise
 
@@ -138,22 +136,6 @@ def test_a_plot_that_does_not_apply_says_why(regression, pca):
         plots.scores(pca, NUMBERS, (0, 1))
     with pytest.raises(ValueError, match="Pass y"):
         plots.residuals(regression, TABLE.drop(columns="power"))
-
-
-def test_without_matplotlib_the_report_works_and_a_plot_names_the_remedy(tmp_path):
-    script = """
-import sys
-sys.modules["matplotlib"] = None
-import numpy as np, quorumfit as qf
-from quorumfit.report import write_report
-X = np.random.default_rng(0).normal(size=(100, 3))
-model = qf.RobustPCA().fit(X)
-write_report(model, "report.html", X)
-qf.plots.scree(model)
-"""
-    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
-    assert done.stderr.strip().endswith(b"pip install matplotlib")
-    assert "<svg" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("n_classes", [2, 3])

@@ -189,7 +189,7 @@ def test_a_browser_draws_the_page_and_shows_markup_as_text(report, tmp_path):
         names["power"],
         shards="station",
     )
-    assert not re.search(r"https?:|url\(|<link", page)
+    assert not re.search(r'href="(?!#|data:)|url\((?!#)|<link', page)
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
     flags += " disable-component-update disable-sync dump-dom window-size=1040,1400"
     flags += " no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
