@@ -1,4 +1,4 @@
-"""A chart as plain data, which Matplotlib and the report's SVG both draw."""
+"""A chart as plain data, on axes that leave room for wild values."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -84,7 +84,10 @@ class Axis:
         return np.array([first, last]) + _MARGIN * (last - first) * np.array([-1, 1])
 
     def ticks(self) -> dict[float, str]:
-        """Return round values that stand well apart, each with its text."""
+        """Return round values that stand well apart, each with its text.
+
+        Matplotlib's locators know only even and logarithmic axes, and crowd the ticks of this one.
+        """
         if self.names:
             return dict(enumerate(self.names))
         first, last = self.limits

@@ -1,8 +1,7 @@
-"""One self-contained page about a fit. It needs no script, no network and no Matplotlib."""
+"""One self-contained page about a fit. It needs no script and no network."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from importlib.resources import files
 from typing import Any
 
 import numpy as np
@@ -18,17 +17,11 @@ from quorumfit.plots import charts
 from quorumfit.plots.digest import Digest, Sample, digest
 from quorumfit.plots.figures import Chart, shortened
 from quorumfit.plots.rows import kind_of, roles, runs
+from quorumfit.report.excerpts import MAX_COLUMNS, Excerpt, excerpt
 from quorumfit.report.findings import findings
-from quorumfit.report.markup import MAX_COLUMNS, Html, table, tag
 from quorumfit.report.plain import NAMES, correlations, deviations, fit_plain, plain_estimates
-from quorumfit.report.svg import figure
 
 _MAX_TERMS, _MAX_SHARDS, _MAX_WORST = 2_500, 200, 10
-_HEAD = Html(
-    '<meta charset="utf-8"><meta name="viewport" content="width=device-width,initial-scale=1">'
-    '<meta http-equiv="Content-Security-Policy" '
-    "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-)
 
 
 def write_report(
@@ -64,31 +57,33 @@ def write_report(
     except (QuorumError, ValueError) as error:  # Wild values can defeat it, which is a finding.
         plain = error
     summary = summary or model.summary()
-    style = Html(files(__package__).joinpath("page.css").read_text(encoding="utf-8"))
-    head = tag("head", _HEAD, tag("title", shortened(summary.title, 120)), tag("style", style))
-    body = tag("body", tag("main", *_sections(model, summary, rows, plain)))
-    with replacing(path) as stream:
-        stream.write(f'<!doctype html><html lang="en">{head}{body}</html>\n'.encode())
-
-
-def _sections(model: Any, summary: Summary, rows: Digest, plain: Any) -> Iterator[Html]:
-    yield tag("h1", shortened(summary.title, 120))
-    items = (
-        tag("li", tag("b", found.headline), " ", found.detail, css="warning" * found.is_warning)
-        for found in findings(model, rows, plain)
+    worst = rows.worst.take(slice(_MAX_WORST)) if len(rows.worst) else None
+    page = _render(
+        title=shortened(summary.title, 120),
+        findings=findings(model, rows, plain),
+        charts=_charts(model, rows),
+        facts=summary.facts,
+        estimates=_estimates(model, summary, plain),
+        shards=excerpt(_shards(model), _MAX_SHARDS, words=[4, 5]),
+        worst=worst and excerpt(_worst(model, worst), _MAX_WORST),
+        version=qf.__version__,
+        n_rounds=model.n_rounds_,
     )
-    yield tag("ul", *items, css="findings")
-    yield tag("div", *(Html(figure(chart)) for chart in _charts(model, rows)), css="charts")
-    yield tag("h2", "Estimates")
-    facts = " · ".join(f"{name}: {value}" for name, value in summary.facts.items())
-    yield tag("p", facts, css="aside")
-    yield _estimates(model, summary, plain)
-    yield tag("h2", "Shards")
-    yield table(_shards(model), _MAX_SHARDS, words=[4, 5])
-    if len(rows.worst):
-        yield tag("h2", "The worst rows")
-        yield table(_worst(model, rows.worst.take(slice(_MAX_WORST))), _MAX_WORST)
-    yield tag("footer", f"quorumfit {qf.__version__} · {model.n_rounds_} rounds")
+    with replacing(path) as stream:
+        stream.write(page.encode())
+
+
+def _render(**parts: Any) -> str:
+    # Late, since they take a third of a second, and writing predictions needs neither.
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    from quorumfit.report.svg import as_svg
+
+    loader = PackageLoader(__package__, "")
+    templates = Environment(
+        loader=loader, autoescape=True, trim_blocks=True, undefined=StrictUndefined
+    )
+    return templates.get_template("page.html").render(as_svg=as_svg, **parts)
 
 
 def _charts(model: Any, rows: Digest) -> Iterator[Chart]:
@@ -104,16 +99,16 @@ def _charts(model: Any, rows: Digest) -> Iterator[Chart]:
             yield make()
 
 
-def _estimates(model: Any, summary: Summary, plain: Any) -> Html:
+def _estimates(model: Any, summary: Summary, plain: Any) -> Excerpt:
     if kind_of(model) == "covariance" and summary.table.shape[1] > MAX_COLUMNS:
-        return table(_by_column(model, plain), _MAX_TERMS, words=[2])
+        return excerpt(_by_column(model, plain), _MAX_TERMS, words=[2])
     if not model.schema_.targets:  # Spelling all of a large matrix would take seconds.
-        return table(summary.table, _MAX_TERMS, spell=format_number)
+        return excerpt(summary.table, _MAX_TERMS, spell=format_number)
     cells = summary.formatted()
     if not isinstance(plain, Exception):
         theirs = [format_number(value) for value in plain_estimates(model, plain)]
         cells[NAMES[kind_of(model)].lower()] = theirs
-    return table(cells, _MAX_TERMS)
+    return excerpt(cells, _MAX_TERMS)
 
 
 def _by_column(model: Any, plain: Any) -> pd.DataFrame:

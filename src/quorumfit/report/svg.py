@@ -1,91 +1,46 @@
-"""Draws a chart as inline SVG, whose size is bounded by its area and not by its points."""
+"""A chart as SVG to be set within the page."""
 
-from collections.abc import Iterator
-from html import escape
-from typing import Any
+import io
+import warnings
 
-import numpy as np
+from matplotlib import style
+from matplotlib.figure import Figure
 
-from quorumfit.contracts import Floats
-from quorumfit.plots.figures import Axis, Chart, Marks
+from quorumfit.plots.drawing import draw
+from quorumfit.plots.figures import Chart
 
-_WIDTH, _HEIGHT = 480, 320
+_WIDTH, _HEIGHT = 480, 320  # in points, which the page shows at about a pixel each
 _TOP, _RIGHT, _BOTTOM = 8, 18, 42
-_LETTER = 6.6  # The width of an average letter, in pixels.
-_DARKEST = 16  # So many points on one pixel make it solid.
+_LETTER = 6.6  # the width of an average letter
+_SOFT = "#566070"
+_STYLE = {
+    "svg.fonttype": "none",  # The browser sets the text, in whatever script it is.
+    "font.size": 11.5,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.edgecolor": "#9aa3af",
+    "axes.labelcolor": _SOFT,
+    "grid.color": "#eef0f3",
+    "xaxis.labellocation": "right",
+    **{f"{axis}tick.labelcolor": _SOFT for axis in "xy"},
+    **{f"{axis}tick.major.size": 0 for axis in "xy"},
+    **{f"{axis}tick.major.pad": 6 for axis in "xy"},
+}
+_NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 
 
-class _Scale:
-    """Turns an axis's values into pixels."""
-
-    def __init__(self, axis: Axis, start: float, end: float) -> None:
-        self.axis, self.start, self.end = axis, start, end
-
-    def __call__(self, values: Any) -> Floats:
-        return np.interp(self.axis.forward(values), self.axis.limits, [self.start, self.end])
-
-
-def figure(chart: Chart) -> str:
-    """Return a chart with its title and key."""
-    margin = 12 if chart.y.names else 32
-    left = margin + _LETTER * max(map(len, chart.y.ticks().values()), default=0)
-    x, y = _Scale(chart.x, left, _WIDTH - _RIGHT), _Scale(chart.y, _HEIGHT - _BOTTOM, _TOP)
-    drawn = chart.drawn()
-    shapes = [
-        *_frame(x, y),
-        *(shape for marks in drawn for shape in (_bars if marks.bars else _points)(marks, x, y)),
-        *(f'<path class="rule" d="M{x(at):.1f} {y.start}V{y.end}"/>' for at in chart.x_rules),
-        *(f'<path class="rule" d="M{x.start} {y(at):.1f}H{x.end}"/>' for at in chart.y_rules),
-    ]
-    key = "".join(
-        f'<span><i style="background:{marks.colour}"></i>{escape(marks.label)}</span>'
-        for marks in drawn
-        if marks.label
-    )
-    title = escape(chart.title)
-    return (
-        f'<figure><figcaption><b>{title}</b><div class="key">{key}</div></figcaption>'
-        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{title}">'
-        f"{''.join(shapes)}</svg></figure>"
-    )
-
-
-def _frame(x: _Scale, y: _Scale) -> Iterator[str]:
-    for value, text in x.axis.ticks().items():
-        yield f'<path class="grid" d="M{x(value):.1f} {y.start}V{y.end}"/>'
-        yield _text(text, x(value), y.start + 15, "middle")
-    for value, text in y.axis.ticks().items():
-        yield f'<path class="grid" d="M{x.start} {y(value):.1f}H{x.end}"/>'
-        yield _text(text, x.start - 6, y(value) + 4, "end")
-    yield f'<path class="axis" d="M{x.start} {y.end}V{y.start}H{x.end}"/>'
-    yield _text(x.axis.label, x.end, _HEIGHT - 7, "end")
-    upright = _text(y.axis.label, -(y.start + y.end) / 2, 12, "middle")
-    yield f'<g transform="rotate(-90)">{upright}</g>'
-
-
-def _text(text: str, x: Any, y: Any, anchor: str) -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{escape(text)}</text>'
-
-
-def _bars(marks: Marks, x: _Scale, y: _Scale) -> Iterator[str]:
-    thickness = min(0.7 * abs(y.start - y.end) / len(y.axis.names), 28)
-    path = "".join(
-        f"M{x(0):.1f} {row:.1f}H{end:.1f}" for end, row in zip(x(marks.x), y(marks.y), strict=True)
-    )
-    yield f'<path d="{path}" stroke="{marks.colour}" stroke-width="{thickness:.1f}"/>'
-
-
-def _points(marks: Marks, x: _Scale, y: _Scale) -> Iterator[str]:
-    """Draw one dot for all the points on a pixel, darker the more there are."""
-    size, opacity = marks.look
-    pixels = np.rint(x(marks.x)).astype(int) * _HEIGHT + np.rint(y(marks.y)).astype(int)
-    pixels, counts = np.unique(pixels, return_counts=True)
-    shades = 2 ** np.log2(np.minimum(counts, _DARKEST)).astype(int)
-    for shade in np.unique(shades):
-        path = "".join(
-            f"M{at // _HEIGHT} {at % _HEIGHT}h0" for at in pixels[shades == shade].tolist()
-        )
-        yield (
-            f'<path d="{path}" stroke="{marks.colour}" stroke-width="{size}" '
-            f'stroke-linecap="round" opacity="{1 - (1 - opacity) ** shade:.2f}"/>'
-        )
+def as_svg(chart: Chart) -> str:
+    """Draw a chart without its title and key, the same whatever the user's own style."""
+    longest = max(map(len, chart.y.ticks().values()), default=0)
+    left = (12 if chart.y.names else 32) + _LETTER * longest
+    width, height = _WIDTH - left - _RIGHT, _HEIGHT - _BOTTOM - _TOP
+    # The salt keeps the ids of one page's charts apart, and the same from run to run.
+    settings = {**_STYLE, "svg.hashsalt": chart.title}
+    with style.context(["default", settings]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure = Figure((_WIDTH / 72, _HEIGHT / 72))
+        # Matplotlib's own layout would draw everything twice.
+        box = left / _WIDTH, _BOTTOM / _HEIGHT, width / _WIDTH, height / _HEIGHT
+        draw(chart, figure.add_axes(box))
+        figure.savefig(text := io.StringIO(), format="svg", dpi=144, metadata=_NO_METADATA)
+    return "<svg" + text.getvalue().partition("<svg")[2]
