@@ -33,21 +33,33 @@ class Strays:
 
     @classmethod
     def of(
-        cls, column: Column, cells: Cells, words: pa.Array, place: Callable[[int], str]
+        cls,
+        column: Column,
+        cells: Cells,
+        words: pa.Array,
+        place: Callable[[int], str],
+        earlier: "Strays | None" = None,
     ) -> "Strays":
-        """Record `words`, as `Cells.values` gives them. `place` names a row."""
+        """Record `words`, as `Cells.values` gives them. `place` names a row.
 
-        def first(some: pa.Array) -> dict[str, str]:
-            named = some.drop_null().unique()[:_MOST_NAMED]
-            return {w.as_py()[:_LONGEST_WORD]: place(pc.index(words, w).as_py()) for w in named}
+        That is slow in a text file, so it is spared the words that `earlier` rows have named.
+        """
 
-        if column.kind == "date" and (serials := first(words.filter(is_number(words)))):
+        def first(some: pa.Array, known: Mapping[str, str]) -> dict[str, str]:
+            places = dict(known)
+            for word in some.drop_null().unique()[:_MOST_NAMED].to_pylist():
+                if len(places) < _MOST_NAMED and word[:_LONGEST_WORD] not in places:
+                    places[word[:_LONGEST_WORD]] = place(pc.index(words, word).as_py())
+            return places
+
+        if column.kind == "date" and (serials := first(words.filter(is_number(words)), {})):
             raise ReadError(
                 f"Column {column.name!r} holds dates, but also numbers: {_listed(serials)}. If "
                 "they are a spreadsheet's serial numbers, format the cells as dates there."
             )
         may_be_levels = column.kind != "date" and kind_of_text(tidy(cells.array)) == "text"
-        return cls(column.kind, len(words) - words.null_count, first(words), may_be_levels)
+        places = first(words, earlier.places if earlier else {})
+        return cls(column.kind, len(words) - words.null_count, places, may_be_levels)
 
     def __add__(self, later: "Strays") -> "Strays":
         words = [*dict.fromkeys([*self.places, *later.places])][:_MOST_NAMED]

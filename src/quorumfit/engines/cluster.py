@@ -36,6 +36,7 @@ _POLL_SECONDS = 0.2
 _BUDGET_SECONDS = 1.0  # A worker reports this often, which paces progress and Ctrl-C.
 _ORDER_BYTES = 2**23
 _NO_WORKER_SECONDS = 60.0
+_MOST_SUMMONED = 256
 _FROZEN_SECONDS = 8.0  # So long without a heartbeat, and the rows that it alone has are given up.
 _INFANCY_SECONDS = 1.0  # Dask does not restart a worker that dies just after its start.
 
@@ -135,7 +136,9 @@ class ClusterEngine:
         if present:
             self._summons.clear()
         elif not self._summons:  # An adaptive cluster grows only for tasks that wait.
-            self._summons = [self._desk(round_, None) for _ in round_.shards]
+            self._summons = [
+                self._desk(round_, None) for _ in range(min(len(round_.shards), _MOST_SUMMONED))
+            ]
         self._unsettled |= self._crew.spot_stragglers(round_)
         if round_.stranded or now - round_.last_news > GRACE_SECONDS:
             self._rescue(round_)

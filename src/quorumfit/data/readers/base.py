@@ -26,9 +26,10 @@ from quorumfit.data.strays import Strays, StraysByColumn
 MAX_FILE_COLUMNS = 100_000
 
 _DAMAGE = (
-    *(OSError, EOFError, UnicodeError, JSONDecodeError),
+    *(OSError, EOFError, UnicodeError, OverflowError, JSONDecodeError),
     *(pa.ArrowInvalid, lzma.LZMAError, zipfile.BadZipFile, zlib.error),
 )
+_VALUES = ("number", "date", "flag")
 _NULL_KEY = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -76,6 +77,7 @@ class Table(ABC):
         self.index: tuple[str, ...] = ()  # the columns that label the rows of a stored DataFrame
         self._conventions: dict[tuple[int, Kind], str | None] = {}
         self._columns: dict[int, Column] = {}
+        self._wordy: set[int] = set()  # the columns of values in which words have been met
         with self._reading():
             if path.is_fifo():
                 raise ReadError(f"{label} is a pipe, which can be read only once. Save it first.")
@@ -128,6 +130,7 @@ class Table(ABC):
         if len(wanted) < len(columns):
             raise ReadError(f"Two of the names {names} mean one column of {self.label}.")
         own = {at: c.kind for at, c in wanted.items() if at < self._width} or {0: "text"}
+        latest: StraysByColumn = {}
         with self._reading():
             for stored in self._stored(own, part, original):
                 n_rows, strays = len(stored.cells[0].array), {}
@@ -139,8 +142,10 @@ class Table(ABC):
                     converted, words = self._convert(at, column, cells[at])
                     values.append(converted)
                     if words is not None:
-                        place = partial(self._place, stored)
-                        strays[column.name] = Strays.of(column, cells[at], words, place)
+                        self._wordy.add(at)
+                        place, earlier = partial(self._place, stored), latest.get(column.name)
+                        strays[column.name] = Strays.of(column, cells[at], words, place, earlier)
+                latest |= strays
                 whole = stored.original and pa.table([*stored.original, *keys.values()], self.names)
                 yield Piece(pa.table(values, names), strays, whole)
 
@@ -222,7 +227,7 @@ class Table(ABC):
     def _missing_among(self, column: Column) -> list[str]:
         """NA is a level among words declared to be categories, and for a model that knows it."""
         usual = self._missing_words
-        if column.kind == "category" and self.describe([column.name])[0].kind != "number":
+        if column.kind == "category" and self.describe([column.name])[0].kind not in _VALUES:
             usual = ("",)
         return [*(word for word in usual if word not in column.levels), *self.options.missing]
 

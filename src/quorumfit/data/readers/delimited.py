@@ -81,7 +81,9 @@ class DelimitedTable(Table):
     def _stored(self, wanted: dict[int, Kind], part: Part, original: bool) -> Iterator[Stored]:
         everything = dict.fromkeys(range(self._width), pa.string())
         for block, offset in self._without_footer(self._text.blocks(part)):
-            mark, plain = self._plain_types([at for at, kind in wanted.items() if kind == "number"])
+            # One word makes Arrow give up a block, so a column that has had any is read as text.
+            numbers = [at for at in wanted if wanted[at] == "number" and at not in self._wordy]
+            mark, plain = self._plain_types(numbers)
             columns = self._parse(block, offset, dict.fromkeys(wanted, pa.string()) | plain, mark)
             yield Stored(
                 [Cells(column) for column in columns],

@@ -39,7 +39,8 @@ class Text:
     def __init__(self, path: Path, encoding: str | None, label: str) -> None:
         self.row_bytes = 1.0
         self._path, self._encoding, self._label = path, encoding, label
-        self._start = self._n_above = 0
+        self._start = 0
+        self._n_lines = {0: 0}  # above some offsets
         self._quotes: Quotes | None = None
         with self._open() as stream:
             start = stream.read(_HEAD_BYTES)
@@ -60,8 +61,8 @@ class Text:
         above = b"".join(line[0] for line in islice(LINE.finditer(head), n_lines))
         self._quotes = quotes
         self._cut(above.removeprefix(codecs.BOM_UTF8), 0, is_last=True)  # Are they all header?
-        self._n_above = n_lines
         self._start = len(above) or len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
+        self._n_lines = {self._start: n_lines}
 
     def to_utf8(self, block: bytes) -> bytes:
         """Convert stored rows."""
@@ -101,8 +102,11 @@ class Text:
 
     def lines_before(self, offset: int) -> int:
         """Count the lines above a block, the header's included."""
-        blocks = self._stored_blocks(Part(0, offset), _BLOCK_BYTES)
-        return self._n_above + sum(len(block.splitlines()) for block in blocks)
+        # From the nearest place counted before, or a file full of stray words takes quadratic time.
+        start = max(known for known in [*self._n_lines] if known <= offset)
+        blocks = self._stored_blocks(Part(start, offset), _BLOCK_BYTES)
+        n_lines = self._n_lines[start] + sum(len(block.splitlines()) for block in blocks)
+        return self._n_lines.setdefault(offset, n_lines)
 
     @property
     def _is_compressed(self) -> bool:
