@@ -185,3 +185,11 @@ def test_a_saved_model_holds_no_row_or_folder_of_a_failed_file(table, tmp_path, 
     loaded = qf.load(tmp_path / "model.qf")
     for secret in ("Jane", "Street", tmp_path.name):
         assert secret not in " ".join([*loaded.notes_, *loaded.shards_.reason])
+
+
+def test_a_file_that_stores_dates_where_the_others_store_numbers_is_named(table, tmp_path):
+    write_sites(table, tmp_path, "parquet")
+    table[["u", "y"]].assign(v=pd.Timestamp("2024-01-01")).to_parquet(tmp_path / "odd.parquet")
+    model = fit(tmp_path)
+    assert "'v' should hold numbers" in model.shards_.reason["odd.parquet"]
+    assert (model.n_rows_, model.n_missing_) == (N_ROWS, 0)

@@ -47,11 +47,9 @@ class FilePortion:
         if n_rows is None:
             return None
         types = table.original_types()
-        if any(
-            stored_column(column.name, types[at]).is_words and not column.is_words
-            for at, column in zip(positions, wanted, strict=True)
-        ):
-            return None  # Values that are stored as text may have words among them.
+        stored = (stored_column(at, types[at]).kind for at in positions)
+        if any(kind != c.kind and not c.is_words for kind, c in zip(stored, wanted, strict=True)):
+            return None  # Cells that are stored as another kind may be strays, to be counted.
         return n_rows, {types[at] for at in positions[: len(plan.numbers)]} == {pa.float32()}
 
     def batches(self, plan: Plan) -> Iterator[Batch]:
