@@ -26,11 +26,11 @@ def _add(size: float, weight: float, counts: Floats) -> None:
 
 @kernel(error_model="numpy")
 def count_cells(cells: Floats, center: Floats, counts: Floats) -> None:
-    """Add each column's distances from its centre to a row of `counts`. Zeros are left out."""
+    """Add each column's distances from its centre to `counts[column, is above]`, but no zeros."""
     for i in range(len(cells)):
         for j in range(len(center)):
             if cells[i, j] != center[j]:
-                _add(abs(cells[i, j] - center[j]), 1.0, counts[j])
+                _add(abs(cells[i, j] - center[j]), 1.0, counts[j, np.intp(cells[i, j] > center[j])])
 
 
 @kernel(error_model="numpy")
@@ -68,7 +68,7 @@ def find_collapse(counts: Floats, keep: float, width: int, drop: float) -> tuple
     """
     n_tails, end = len(counts), 0
     seen, exposed = np.zeros((n_tails, N_BINS + 1)), np.zeros((n_tails, N_BINS + 1))
-    rates, both, total = np.zeros(n_tails), np.zeros(N_BINS), 0.0
+    rates, last, both, total = np.zeros(n_tails), np.zeros(n_tails), np.zeros(N_BINS), 0.0
     for t in range(n_tails):
         for b in range(N_BINS):
             seen[t, b + 1], both[b] = seen[t, b] + counts[t, b], both[b] + counts[t, b]
@@ -80,23 +80,37 @@ def find_collapse(counts: Floats, keep: float, width: int, drop: float) -> tuple
     for b in range(1, end + 1):
         passed += both[b - 1]
         for t in range(n_tails):
-            least, back = min(_ROWS_FOR_A_RATE, seen[t, N_BINS] / 4), max(b - max(width, _RATE_BINS), 0)
-            while back > 0 and seen[t, b] - seen[t, back] < least:
-                back -= 1
-            if seen[t, b] - seen[t, back] >= least > 0:
-                own = (seen[t, b] - seen[t, back]) / (exposed[t, b] - exposed[t, back])
-                rates[t] = max(rates[t], own)
-            rate = rates[t] if counts[t, b - 1] > 1e-9 else rate
+            rates[t] = max(rates[t], _hazard(seen[t], exposed[t], b, max(width, _RATE_BINS)))
+            if counts[t, b - 1] > 1e-9:
+                rate = last[t] = max(rates[t], _hazard(seen[t], exposed[t], b, _RATE_BINS))
         for doublings in range(4 if passed >= keep * total * (1 - 1e-9) else 0):
-            stop, found, due = min(b + (width << doublings), end), 0.0, 0.0
+            stop = min(max(b + (width << doublings), _next_row(both, b)), end)
+            found = due = if_empty = 0.0
             for t in range(n_tails):
                 found += seen[t, stop] - seen[t, b]
                 due += rates[t] * (exposed[t, stop] - exposed[t, b])
-            if stop - b >= width and found < drop * due:
+                if_empty += last[t] * (exposed[t, stop] - exposed[t, b])
+            if stop - b < width or (doublings == 0 and 2 * found > total - passed):
+                break
+            # A lump can raise the latest rate, which is therefore trusted only across a true gap.
+            due = if_empty if found < 1e-9 else due
+            if found < drop * due:
                 due *= (1 + drop) / 2
                 if 2 * (due - found + found * np.log(found / due + 1e-300)) > _SIGNIFICANT:
                     return _thinnest(both, b, stop, _margin(rate)), True
     return end + _margin(rate), False
+
+
+@kernel(error_model="numpy")
+def _hazard(seen: Floats, exposed: Floats, b: int, width: int) -> float:
+    """Return the rate in the window that ends at bin b, widened until it holds enough rows."""
+    least, back = min(_ROWS_FOR_A_RATE, seen[N_BINS] / 4), max(b - width, 0)
+    while back > 0 and seen[b] - seen[back] < least:
+        back -= 1
+    count = seen[b] - seen[back]
+    if count < least or count <= 0:
+        return 0.0
+    return count / (count + 1) * count / (exposed[b] - exposed[back])
 
 
 @kernel(error_model="numpy")
@@ -113,10 +127,14 @@ def _thinnest(counts: Floats, start: int, stop: int, margin: float) -> float:
         around = counts[b - 1] + 2 * counts[b] + counts[min(b + 1, N_BINS - 1)]
         if around < least - 1e-9:
             best, least = b, around
-    beyond = best + 1
-    while beyond < N_BINS and counts[beyond] <= 1e-9:
-        beyond += 1
-    return best + min((beyond - best) / 2, margin)
+    return best + min((_next_row(counts, best + 1) - best) / 2, margin)
+
+
+@kernel()
+def _next_row(counts: Floats, b: int) -> int:
+    while b < N_BINS and counts[b] <= 1e-9:
+        b += 1
+    return b
 
 
 @kernel(error_model="numpy")

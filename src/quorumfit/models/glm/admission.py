@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from quorumfit.contracts import Flags, Floats
+from quorumfit.models.frame import Chunk
 from quorumfit.models.glm.estimate import ERRORS, Estimate, Judged, some
 from quorumfit.models.robust.leverage import FarRows
 
@@ -56,11 +57,11 @@ class Evidence:
 
 
 def weigh_evidence(
-    estimate: Estimate, judged: Judged, far: FarRows, weights: Floats, n_groups: int
+    estimate: Estimate, judged: Judged, chunk: Chunk, far: FarRows, n_groups: int
 ) -> tuple[Evidence, Flags]:
     """Return the evidence of a chunk's far rows, and which of them follow by a plausible amount."""
-    family, shifts, doubt = estimate.family, estimate.shifts(far.outward), estimate.margins(far.outward)
-    base, weights = some(judged.rows, far.rows).moved(-shifts), weights[far.rows]
+    family, shifts, doubt = estimate.family, estimate.shifts(far.outward), estimate.margins(chunk, far.rows, far.mean)
+    base, weights = some(judged.rows, far.rows).moved(-shifts), chunk.weights[far.rows]
     lengths = np.sqrt(np.square(shifts).sum(axis=0))
     outwards = np.where(lengths > 0, shifts / np.maximum(lengths, 1e-300), 1.0)
     distances, scales = [np.zeros(len(weights))], estimate.weighting.scales(base)

@@ -55,6 +55,7 @@ class _Trial(NamedTuple):
     step: Floats
     loss: float
     weight: float
+    slope: float  # by which the objective would fall, if it were straight
 
 
 class Target:
@@ -123,6 +124,12 @@ class Descent:
     def heard(self) -> Flags:
         return self._age <= 1
 
+    @property
+    def has_long_tails(self) -> bool:
+        """Whether some features do. Then a few rows carry much of every sum."""
+        sums = self.targets[0].sums.values()
+        return sum(one.n_in_tails for one in sums) > 0.003 * sum(one.n_counted for one in sums)
+
     def restart(self, basis: Floats | None) -> None:
         for target in self.targets:
             family, ridge = target.estimate.family, target.equations.ridge
@@ -170,13 +177,17 @@ class Descent:
         first, settings = self.targets[0], self._problem.settings
         if settings.is_numeric:
             views = self._views_of_residuals(first, sizes)
-            sound = 2 * first.each(lambda sums: sums.n_counted) > sizes.n_rows
+            weighting = first.estimate.weighting
+            sound = 2 * first.each(lambda sums: weighting.n_fitting(sums.table)) > sizes.n_rows
         else:
-            views, sound = self._views_of_labels(), self._follow_the_fit()
+            views, (sound, is_reversed) = self._views_of_labels(), self._follow_the_fit()
+        if self.has_long_tails:
+            views = [replace(view, variances=view.variances * P.get("H", 3)) for view in views]
         weights = sizes.credited * self.heard
         kept, self.offsets = agreeing(views, weights, sound, self.kept, sizes.fraction == 1)
-        if not settings.is_numeric and self._loses_a_class(kept):
-            kept[:] = True
+        if not settings.is_numeric:
+            kept = kept & ~is_reversed
+            kept |= self._loses_a_class(kept)
         self._n_verdicts += 1
         if self._n_verdicts >= _LAST_VERDICT and (kept & self.kept & self.heard).any():
             kept &= self.kept
@@ -187,7 +198,7 @@ class Descent:
         whole = [target.quadratics for target in self.targets]
         along = [t.quadratics.along_the_fit(t.estimate.parameters) for t in self.targets]
         sizes = np.sum([one.informations[:, 0, 0] for one in whole], axis=0)
-        return [View(along, sizes, np.ones(len(sizes)), P.get("X", 1.0)), View(whole, sizes, np.ones(len(sizes)), P.get("Y", 1.5))]
+        return [View(along, sizes, np.ones(len(sizes)), P.get("X", 1.5)), View(whole, sizes, np.ones(len(sizes)), P.get("Y", 3))]
 
     @staticmethod
     def _views_of_residuals(target: Target, sizes: Sizes) -> list[View]:
@@ -196,9 +207,10 @@ class Descent:
         sums[list(target.sums)] = [one.calibration for one in target.sums.values()]
         along = Quadratics.of(sums[:, :2, :2].copy(), sums[:, 2, :2].copy())
         weights, whole = target.each(lambda s: s.weight), target.quadratics
-        expected = target.each(lambda s: s.variances / s.weight if s.weight else 1.0)
+        expected = target.each(lambda s: s.variances / s.weight if s.weight else 0.0)
         # The noisiest rows tend to have the most leverage, so chance goes by their variance.
-        loudest = target.each(lambda s: s.fourth_powers / s.variances if s.variances else 1.0)
+        loudest = target.each(lambda s: s.fourth_powers / s.variances if s.variances else 0.0)
+        expected, loudest = (np.where(one > 0, one, 1.0) for one in (expected, loudest))
         views = []
         for model, squares, n, usual, most, far in (
             (along, sums[:, 2, 2], weights, 1.0, 1.0, P.get("X", 1.2)),
@@ -212,14 +224,18 @@ class Descent:
             views.append(View([model], n * usual, np.maximum(most * ratio, observed), far))
         return views
 
-    def _follow_the_fit(self) -> Flags:
-        """Flag the shards whose labels do not run against those of most rows."""
+    def _follow_the_fit(self) -> tuple[Flags, Flags]:
+        """Flag the shards whose labels do not run against most rows', and those that clearly do."""
         covariances, variances = np.zeros((2, len(self.kept)))
         for target in self.targets:
             own, chance = slope_signs(np.array([sums.table for sums in target.sums.values()]))
             covariances[list(target.sums)] += own * np.sign(own.sum())
             variances[list(target.sums)] += chance
-        return covariances >= -2 * np.sqrt(variances)
+        scores = covariances / np.sqrt(variances + 1e-300)
+        sound = scores >= -2
+        usual = covariances[sound].sum() / (variances[sound].sum() + 1e-300) * np.sqrt(variances)
+        # The log likelihood ratio of slopes that are the usual ones reversed.
+        return sound, (scores < -1.5) & (-2 * scores * usual > P.get("V", 6))
 
     def _loses_a_class(self, kept: Flags) -> bool:
         """Shards of rows that were sorted by class all differ, and none of them can be spared."""
@@ -235,14 +251,16 @@ class Descent:
         family, parameters = estimate.family, estimate.parameters
         shares = quadratics.shares(self.kept, sizes.to_whole)
         score, information = quadratics.pooled(shares)
-        scalars = target.pooled(lambda s: np.array([s.loss, s.weight, s.slope, s.variances, s.n_doubted]), shares * self.kept)
-        loss, weight, slope, variances, n_doubted = scalars.tolist()
+        scalars = target.pooled(lambda s: np.array([s.loss, s.weight, s.slope, s.variances, s.n_doubted, s.doubted_loss]), shares * self.kept)
+        loss, weight, slope, variances, n_doubted, doubted_loss = scalars.tolist()
         # A doubted row costs what one on the border of doubt does, at least.
-        objective, total = loss + P['L'] * n_doubted, weight + n_doubted
-        if self._has_climbed(target, objective, total):
+        objective, total = loss + doubted_loss, weight + n_doubted
+        if (rise := self._rise(target, objective, total)) > 0:
             assert target.trial is not None
-            target.trial = target.trial._replace(step=target.trial.step / 2)
-            self._move(target, -target.trial.step)
+            trial = target.trial
+            share = min(max(trial.slope / (2 * (trial.slope + rise)), 0.1), 0.5)  # A parabola's least.
+            target.trial = trial._replace(step=share * trial.step, slope=share * trial.slope)
+            self._move(target, (share - 1) * trial.step)
             self.wants_information = True
             target.anderson.reset()
             return np.inf
@@ -257,8 +275,9 @@ class Descent:
         squares = max(step @ (information + equations.penalty) @ step, 0) * sizes.fraction
         previous, target.size = target.size, np.sqrt(squares / dispersion / max(target.factor.rank, 1))
         if self._problem.settings.screens_leverage:
-            covariance = equations.slope_covariance(target.factor) * (dispersion / sizes.fraction)
-            target.estimate = replace(estimate, slope_covariance=covariance)
+            errors = equations.slope_errors(target.factor) * np.sqrt(dispersion / sizes.fraction)
+            errors = np.hstack([errors, equations.unseen(target.factor, information)])
+            target.estimate = replace(estimate, slope_errors=errors)
         move = self._length(estimate, equations.in_frame(step))
         rate = 0.0 if family.is_quadratic else min(target.drift + move, 1.0)
         if not family.is_quadratic:
@@ -271,17 +290,17 @@ class Descent:
         self.wants_information |= target.drift > 0.15
         if is_reweighted or family.n_extras:
             step = target.accelerated(step, information / dispersion)
-        target.trial = _Trial(parameters, step, objective, total)
+        target.trial = _Trial(parameters, step, objective, total, float(step @ (score - equations.shrinkage(parameters))))
         self._move(target, step)
         return float(target.size * rate)
 
     @staticmethod
-    def _has_climbed(target: Target, loss: float, weight: float) -> bool:
-        """Say whether the last step raised the objective. Other weights make it another one."""
+    def _rise(target: Target, loss: float, weight: float) -> float:
+        """Return by how much the last step raised the objective. Other weights make it another one."""
         trial, cost = target.trial, target.equations.cost
-        if trial is None or np.abs(trial.step).max() < 1e-3 or target.estimate.family.is_quadratic or abs(weight - trial.weight) > 1e-9 * weight:
-            return False
-        return loss + cost(target.estimate.parameters) > (trial.loss + cost(trial.parameters)) * (1 + 1e-9)
+        if trial is None or trial.slope < 1e-4 or target.estimate.family.is_quadratic or abs(weight - trial.weight) > 1e-9 * weight:
+            return 0.0
+        return loss + cost(target.estimate.parameters) - (trial.loss + cost(trial.parameters)) * (1 + 1e-9)
 
     def _length(self, estimate: Estimate, change: Floats) -> float:
         """Return by how much a change of the parameters moves a typical row's predictors."""

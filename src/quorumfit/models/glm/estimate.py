@@ -25,6 +25,7 @@ class Judged(NamedTuple):
     allowed: Floats  # the same, and wider where a prediction from a far cell is uncertain
     left_out: Ints  # the rows that do not count, since their targets do not follow them out
     excess: Floats  # of each of those over its limit, as a ratio
+    n_unproven: int  # they lead the list, and the rest were disproved
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Estimate:
     family: Family
     parameters: Floats
     weighting: Weighting
-    slope_covariance: Floats  # of the numbers' terms, summed over the predictors
+    slope_errors: Floats  # (1 + n_numbers, any): a root of the slopes' covariance
 
     @property
     def thetas(self) -> Floats:
@@ -54,10 +55,11 @@ class Estimate:
         """Return what each far row's predictors owe to the part of it that lies far out."""
         return self.thetas[:, : outward.shape[1]] @ outward.T
 
-    def margins(self, outward: Floats) -> Floats:
-        """Return by how much those shifts are uncertain."""
-        variances = np.einsum("ij,ij->i", outward @ self.slope_covariance, outward)
-        return ERRORS * np.sqrt(variances.clip(0))
+    def margins(self, chunk: Chunk, rows: Ints, mean: Floats) -> Floats:
+        """Return by how much some rows' predictors are uncertain, beside that at the `mean`."""
+        errors = chunk.z.take(rows, axis=0) @ self.slope_errors
+        errors -= mean @ self.slope_errors
+        return ERRORS * np.sqrt(np.einsum("ij,ij->i", errors, errors))
 
     def judge(self, design: Design, chunk: Chunk, far: FarRows, is_normal: bool) -> Judged:
         """Decide which far cells are real: those whose targets follow them out.
@@ -72,14 +74,15 @@ class Estimate:
             there = some(rows, far.rows)
             unproven = ~weighting.proves(there, there.moved(-self.shifts(far.outward)))
             left_out, excess = left_out[unproven], excess[unproven]
-        if len(far.tail_rows):
+        n_unproven = len(left_out)
+        if len(far.tail_rows) and (is_normal or weighting.judges_long_tails):
             there = some(rows, far.tail_rows)
-            margins = self.margins(far.tail_outward)
+            margins = self.margins(chunk, far.tail_rows, far.mean)
             doubts = weighting.doubts(there, there.moved(-self.shifts(far.tail_outward)), margins * (not is_normal))
             left_out = np.append(left_out, far.tail_rows[doubts > 1])
             excess, allowed = np.append(excess, doubts[doubts > 1]), scales.copy()
             allowed[far.tail_rows] += margins / weighting.cutoff
-        return Judged(rows, scales, allowed, left_out, excess)
+        return Judged(rows, scales, allowed, left_out, excess, n_unproven)
 
     def outlier_scores(self, judged: Judged) -> Floats:
         """Return scores that are above the cutoff for every row that does not count."""

@@ -27,7 +27,7 @@ class Curve(NamedTuple):
     parameters: Floats  # the intercept and slopes, then any noise of the other classes and its own
 
 
-def shows_noise(tables: Floats) -> bool:
+def shows_noise(tables: Floats, has_long_tails: bool) -> bool:
     """Say whether noise is the one good explanation of these tables, one a class."""
     straight = sum(_fit(table, [LOGITS], Binomial()).loss for table in tables)
     DEBUG.clear()
@@ -40,7 +40,7 @@ def shows_noise(tables: Floats) -> bool:
     DEBUG.update(straight=2*(straight-noisy), bent=2*(bent-noisy), gof=2*(noisy-sum(map(_saturated, tables))), bins=(tables.sum(2)>5).sum())
     n_bins = np.count_nonzero(tables.all(axis=2))
     misfit = 2 * (noisy - sum(map(_saturated, tables))) - n_bins - 3 * np.sqrt(2 * n_bins)
-    return misfit < 0.4 * (straight - noisy) and 2 * (straight - noisy) > _OVER_STRAIGHT * len(tables) and 2 * (bent - noisy) > _OVER_BENT * len(tables)
+    return misfit < 0.4 * (straight - noisy) and 2 * (straight - noisy) > _OVER_STRAIGHT * len(tables) and 2 * (bent - noisy) > max(_OVER_BENT * len(tables), (1.2 if has_long_tails else 0.5) * (straight - noisy))
 
 
 def noisy_curve(table: Floats) -> Curve:

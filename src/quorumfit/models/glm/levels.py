@@ -65,7 +65,7 @@ class Recenter:
             misses = rows.family.linearized(rows.y) - rows.eta[0]
             own_scales = self.estimate.weighting.scales(rows)
             for at, along in enumerate(design.matvec(chunk, self.axes)):
-                members = np.flatnonzero(usable & (np.abs(along) > 1e-6))
+                members = np.flatnonzero(usable & (np.abs(along) > 0.25) & (np.abs(along) < 4))
                 moves[at].append(misses[members] / along[members])
                 scales[at] += np.sum(own_scales[members] / np.abs(along[members]))
         ordered = [np.sort(np.concatenate(own)) for own in moves]

@@ -33,6 +33,8 @@ from quorumfit.numerics.quantiles import pooled_sketches, weighted_median
 
 #: Labels are scored as if at least this share of the rarest class's were given at random.
 _LEAST_NOISE = 0.01
+#: With half of the rows lost, a right fit's loss is still less than this many times any other's.
+_OUTVOTED = 2.0
 
 
 class GlmModel:
@@ -80,7 +82,7 @@ class GlmModel:
             return self._begin([self._label_estimates(thetas)], None)
         scale = float(weighted_median(np.array([one.scale for one in heard])[able], estimates.weights))
         weighting = self._trimmed(thetas[0], scale)
-        self._begin([[Estimate(0, self._settings.family, thetas[0], weighting, self._covariance(0.0))]], None)
+        self._begin([[Estimate(0, self._settings.family, thetas[0], weighting, self._slope_errors(0.0))]], None)
 
     def nominate(self, proposals: Answers[Proposal]) -> Vote:
         estimates, heard = self._read(proposals)
@@ -93,18 +95,24 @@ class GlmModel:
             self._limits = agreed_limits(
                 problem.design, problem.frame.tied, spreads, weights, n_sampled, self._metric, settings.max_outliers
             )
+            if settings.is_numeric and self._majority.has_few_rows:
+                self._limits = self._limits.for_few_rows()
         self._vote = Vote(problem, candidates(estimates, heard, settings.fusion), self._limits, self._n_shards)
         return self._vote
 
     def elect(self, opinions: Answers[Opinion]) -> Question[Any]:
-        settings, ballots = self._settings, [one.ballot for one in opinions.values]
+        settings, near = self._settings, [one.near for one in opinions.values]
         if settings.screens_leverage:
-            n_sampled = np.array([one.n_sampled for one in opinions.values], dtype=np.float64)
-            seen, weights = [one.outskirts for one in opinions.values], sample_weights(opinions.n_rows, n_sampled)
+            seen = [one.outskirts for one in opinions.values]
+            weights = sample_weights(opinions.n_rows, np.array([one.n_rows for one in seen], float))
             self._limits = self._limits.confirmed(seen, weights, settings.max_outliers)
         loss = self._majority.loss if settings.is_numeric else _root_mean_square
-        n_fused = N_FUSED if self._n_shards > 1 else 1
-        self._standings = vote.count(ballots, opinions.n_rows, loss, n_fused, opinions.verified)
+        rules = opinions.n_rows, loss, N_FUSED if self._n_shards > 1 else 1, opinions.verified
+        self._standings = vote.count(near, *rules)
+        if settings.is_numeric and any(one.everyone.density > one.near.density for one in opinions.values):
+            # A tight cluster can make the good rows look far out, and so win among the near ones.
+            overall = vote.count([one.everyone for one in opinions.values], *rules)
+            self._standings = vote.overruled(self._standings, overall, _OUTVOTED)
         self._fitted = pooled_sketches([one.fitted for one in opinions.values], opinions.n_rows)
         return self._start_from(self._standings[0])
 
@@ -134,7 +142,11 @@ class GlmModel:
         first, *others = self._standings
         offsets = self._vote.candidates - self._vote.candidates[first.candidate]
         distances = np.sqrt(np.einsum("cdi,cdi->c", offsets @ self._metric, offsets).clip(0))
-        self._standings = [one for one in others if distances[one.candidate] > first.loss]
+        others = [one for one in others if distances[one.candidate] > first.loss]
+        if len(self._limits.axes):
+            self._limits = self._limits.without_clusters()  # They may have been the good rows.
+        else:
+            self._standings = others
         return self._start_from(self._standings[0]) if self._standings else None
 
     def _read(self, proposals: Answers[Proposal]) -> tuple[Estimates, list[Proposal]]:
@@ -182,10 +194,10 @@ class GlmModel:
         if not settings.always_trim and majority.lost:
             plain = tuner.first_plain(trimmed, standing.residuals, standing.shares, self._n_sampled)
             weightings = [plain] if len(problem.ties.atoms) else [plain, trimmed]
-        covariance = self._covariance(trimmed.variance.scales[0] ** 2)
+        errors = self._slope_errors(trimmed.variance.scales[0] ** 2)
         strata = strata_of(self._fitted[0][:, standing.candidate], self._fitted[1], min(problem.n_rows, self._n_sampled))
         weightings = [replace(one, strata=strata) for one in weightings]
-        self._begin([[Estimate(0, settings.family, theta, one, covariance)] for one in weightings], tuner)
+        self._begin([[Estimate(0, settings.family, theta, one, errors)] for one in weightings], tuner)
         return self._refinement.question
 
     def _trimmed(self, theta: Floats, scale: float) -> ResidualWeighting:
@@ -203,17 +215,18 @@ class GlmModel:
             # Shards fit without class weights, whose effect is to move the intercepts.
             own[:, 0] += settings.fit_intercept * np.log(weights[1:].clip(1e-12) / weights[:1].clip(1e-12))
             weighting = LabelWeighting(weights, _LEAST_NOISE * shares[at].min())
-            estimates.append(Estimate(at, settings.family, own.ravel(), weighting, self._covariance(2 / shares[at].min())))
+            estimates.append(Estimate(at, settings.family, own.ravel(), weighting, self._slope_errors(2 / shares[at].min())))
         return estimates
 
-    def _covariance(self, dispersion: float) -> Floats:
+    def _slope_errors(self, dispersion: float) -> Floats:
         """Return roughly how uncertain the slopes of a start are."""
         problem = self._problem
         if not self._settings.screens_leverage:
-            return np.zeros((problem.design.width,) * 2)
+            return np.zeros((problem.design.width, 0))
         equations = NormalEquations(problem.design, Gaussian(), self._ridge / problem.n_rows)
         factor = equations.factor(self._metric + equations.penalty)
-        return equations.slope_covariance(factor) * (dispersion / min(self._n_sampled, problem.n_rows))
+        errors = equations.slope_errors(factor) * np.sqrt(dispersion / min(self._n_sampled, problem.n_rows))
+        return np.hstack([errors, equations.unseen(factor, self._metric)])
 
     def _begin(self, starts: list[list[Estimate]], tuner: Tuner | None) -> None:
         problem, shared = self._problem, (self._ridge, self._metric, tuner, self._n_shards)

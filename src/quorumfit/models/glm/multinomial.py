@@ -38,7 +38,8 @@ class Multinomial:
 
     def likelihood(self, y: Floats, eta: Floats, extras: Floats) -> Likelihood:
         p, is_label = self.probabilities(eta), self.statistics(y)
-        loss = -np.log(np.einsum("ki,ki->i", p, is_label))
+        margins = eta.max(axis=0, initial=0) - np.einsum("ki,ki->i", eta, is_label[1:])
+        loss = np.maximum(-np.log(np.einsum("ki,ki->i", p, is_label)), margins)
         return Likelihood(loss, (is_label - p)[1:], lambda a, b: p[a + 1] * ((a == b) - p[b + 1]))
 
     def statistics(self, y: Floats) -> Floats:
@@ -57,10 +58,11 @@ class Binomial(Multinomial):
 
     def likelihood(self, y: Floats, eta: Floats, extras: Floats) -> Likelihood:
         signs = 2 * y[:, 0] - 1
-        against = np.exp((-signs * eta[0]).clip(-_FARTHEST, _FARTHEST))
+        margins = -signs * eta[0]
+        against = np.exp(margins.clip(-_FARTHEST, _FARTHEST))
         other = against / (1 + against)
         scores = (signs * other)[None]
-        return Likelihood(np.log(1 + against), scores, lambda a, b: other / (1 + against))
+        return Likelihood(np.maximum(np.log(1 + against), margins), scores, lambda a, b: other / (1 + against))
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from quorumfit.models.glm.multinomial import Multinomial
 
 #: It keeps the coefficients of separable classes finite when there is no other penalty.
 _LEAST_RIDGE = 1e-5
+_VAST = 1e3
 
 
 class NormalEquations:
@@ -120,16 +121,22 @@ class NormalEquations:
             held[self.n_slopes :][outside] = (wanted.clip(0, most) - extras)[outside]
             loose &= ~outside
 
-    def slope_covariance(self, factor: Factor) -> Floats:
-        """Return the covariance of the numbers' slopes per unit of dispersion, summed over predictors."""
+    def slope_errors(self, factor: Factor) -> Floats:
+        """Return a root of the numbers' covariance, summed over predictors, for a dispersion of one."""
         width, n_predictors = self.design.width, self.family.n_predictors
         last = np.count_nonzero((factor.order % len(self.design) < width) | (factor.order >= self.n_slopes))
         roots = self.in_frame(factor.whitener(last))[: self.n_slopes]
-        roots = roots.reshape(n_predictors, len(self.design), -1)[:, :width]
-        covariance = np.einsum("dik,djk->ij", roots, roots, optimize=width > 30)
-        unseen = factor.aliases[factor.aliases < width]
-        covariance[unseen, unseen] = 1e30
-        return covariance
+        roots = np.hstack(list(roots.reshape(n_predictors, len(self.design), -1)[:, :width]))
+        return np.linalg.qr(roots.T, mode="r").T if roots.shape[1] > width else roots
+
+    def unseen(self, factor: Factor, information: Floats) -> Floats:
+        """Return, as columns, vast errors along the numbers' directions that no row has shown."""
+        width = self.design.width
+        if not (is_number := factor.aliases < width).any():
+            return np.empty((width, 0))
+        blind = self.in_frame(factor.blind_directions(information)[is_number].T)
+        # A true alias stays unseen in far rows too, but for the rounding of its cells.
+        return _VAST * blind[:width] * ~blind[width:].any(axis=0)
 
     def _repeated(self, values: Floats) -> Floats:
         if len(self._offsets) == 1 and not self.family.n_extras:

@@ -220,8 +220,8 @@ class GlmPooling:
             covariance = inverse @ (pool.meats[at] @ inverse)
             predictors += solution.predictors(pool.frame, covariance, np.empty((0, 0)), pool.dof, 0)
             parameters = np.append(solution.estimate.parameters, estimate.extras)
-            slopes = equations.slope_covariance(equations.factor(information + equations.penalty))
-            estimates.append(replace(estimate, parameters=parameters, slope_covariance=slopes * pool.scale**2))
+            slopes = equations.slope_errors(equations.factor(information + equations.penalty))
+            estimates.append(replace(estimate, parameters=parameters, slope_errors=slopes * pool.scale))
         theta, information = estimates[0].thetas[0].copy(), informations[0][: len(pool.seen), : len(pool.seen)]
         theta[0] -= pool.frame.centered * information[0] @ theta / max(information[0, 0], 1e-300)
         explained = theta @ information @ theta

@@ -44,7 +44,7 @@ def relaxed(
         step = equations.in_frame(factor.solve(score - equations.shrinkage(parameters)))
         thetas = (parameters + step)[: equations.n_slopes].reshape(n_predictors, -1)
         slopes = equations.family.logits @ thetas[:, measured]  # type: ignore[attr-defined]
-        variances = equations.slope_covariance(factor).diagonal()[measured] / min(n_predictors, 2)
+        variances = np.square(equations.slope_errors(factor)).sum(axis=1)[measured] / min(n_predictors, 2)
         # MacKay's (1992) count of the slopes that the data determine, and not the prior.
         n_determined = np.sum((n_predictors - ridge[measured] * variances).clip(0))
         surprise = np.sum(ridge[measured] * slopes**2) / (n_determined + 2)

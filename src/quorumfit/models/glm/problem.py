@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from quorumfit.contracts import Floats, Shard
+from quorumfit.contracts import Flags, Floats, Shard
 from quorumfit.models.design import Design
 from quorumfit.models.frame import Chunk, Frame
 from quorumfit.models.glm.family import Family, NumericFamily
@@ -83,14 +83,14 @@ class Problem:
                 chunk.weights[:] /= self.row_weight
             yield chunk
 
-    def thinned(self, sample: Chunk) -> Chunk:
-        """Leave so few rows at atoms that they are a third of all. More would be an exact fit."""
+    def thinned(self, sample: Chunk) -> Flags:
+        """Choose so few rows at atoms that they are a third of all. More would be an exact fit."""
         share = self.ties.share
         if len(self.ties.atoms) == 0 or share < 1 / 3:
-            return sample
+            return np.ones(len(sample.z), dtype=bool)
         is_atom = np.isin(sample.targets[:, 0], self.ties.atoms)
         turns = np.floor(is_atom.cumsum() * max((1 - share) / share / 2, 0.01))
-        return sample.take(~is_atom | (np.diff(turns, prepend=-1) > 0))
+        return ~is_atom | (np.diff(turns, prepend=-1) > 0)
 
     def resolution(self, theta: Floats) -> float:
         """Return the residual size that rounding alone explains. Below it, a fit is exact."""

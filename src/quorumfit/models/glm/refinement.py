@@ -121,6 +121,7 @@ class Refinement:
             descent.advance(self.sizes)
         self._n_rounds += 1
         if self._entering is not None:
+            self._n_settling = 0
             self.limits, self._entering = self.limits.admitting(self._entering), None
             return self._ask(with_information=True)
         if asked.with_information and self._is_ill_conditioned():
@@ -175,7 +176,9 @@ class Refinement:
             for weighting, descent in zip(weightings, self._descents, strict=True)
         )
         counted = plain.below(weightings[0].cutoff)
-        if not should_trim(tight, counted, plain.n_rows - counted.n_rows, self.descent.tuner.majority):
+        # Rows just past the cutoff show that it lies in no gap, and they belong to the tail.
+        n_cut = plain.n_rows - plain.below(1.3 * weightings[0].cutoff).n_rows
+        if not should_trim(tight, counted, n_cut, self.descent.tuner.majority):
             del self._descents[1]
         elif not self._on_sample:
             del self._descents[0]
@@ -201,7 +204,10 @@ class Refinement:
         admitted |= pooled.admits(len(self.limits.cells), self.limits.is_normal and self._has_normal_noise())
         if not admitted.any():
             return False
-        self._entering = admitted
+        if settings.is_numeric:
+            self._entering = admitted
+        else:
+            self.limits = replace(self.limits.admitting(admitted), is_normal=False)
         return self._ask(with_information=True)
 
     def _has_normal_noise(self) -> bool:
@@ -244,7 +250,7 @@ class Refinement:
         self._awaits_noise, descent = False, self.descent
         insists = self._problem.settings.label_noise is True
         tables = [descent.table(self.sizes, descent.kept, at) for at in range(len(descent.targets))]
-        noisy = [pair for pair in zip(descent.targets, tables, strict=True) if insists or shows_noise(pair[1])]
+        noisy = [pair for pair in zip(descent.targets, tables, strict=True) if insists or shows_noise(pair[1], descent.has_long_tails)]
         for target, table in noisy:
             _start_noise(target, table)
         if noisy:

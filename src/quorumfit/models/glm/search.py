@@ -32,7 +32,7 @@ def high_breakdown_fit(
     They are the MM-estimate, the S-estimate, and a fit to the rows that the S-estimate rejects.
     """
     family: Any = problem.settings.family
-    rows = problem.thinned(sample)
+    rows = sample.take(problem.thinned(sample)) if len(problem.ties.atoms) else sample
     rows = replace(rows, targets=family.linearized(rows.targets)[:, None])
     whole = search = _Search(problem, rows, ridge, n_shards)
     if len(rows.z) > 2 * search_size:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from quorumfit.contracts import Floats, Shard
+from quorumfit.contracts import Flags, Floats, Shard
 from quorumfit.models.frame import Chunk
 from quorumfit.models.glm.estimate import Estimate
 from quorumfit.models.glm.fusion import Estimates
@@ -132,10 +132,10 @@ def candidates(estimates: Estimates, proposals: list[Proposal], fusion: str) -> 
 class Opinion:
     """What one shard's sample shows of the candidates, and of the rows' distances."""
 
-    ballot: Ballot
+    near: Ballot
+    everyone: Ballot  # all rows but those with wild cells
     fitted: Floats  # (count, n_candidates): quantiles of their fitted values
     outskirts: Outskirts
-    n_sampled: int
 
 
 @dataclass(frozen=True)
@@ -150,15 +150,18 @@ class Vote:
     def __call__(self, shard: Shard) -> Opinion:
         problem, limits = self.problem, self.limits
         sample, density = problem.sampler.draw(shard, problem.frame)
-        n_sampled, far = len(sample.z), limits.far_rows(problem.design, sample)
-        is_near = np.ones(n_sampled, dtype=bool)
-        is_near[far.rows] = False
-        voters = problem.thinned(sample.take(is_near) if len(far.rows) else sample)
-        density *= len(voters.z) / max(n_sampled, 1)
-        eta = problem.design.matvec(voters, self.candidates.reshape(-1, len(problem.design)))
-        ballot = Ballot.of(self._misses(voters, eta), density, self.n_shards)
-        fitted = sketch(np.sort(eta[: len(self.candidates)]).T, _N_FITTED)
-        return Opinion(ballot, fitted, limits.outskirts(problem.design, sample, far), n_sampled)
+        far, voters = limits.far_rows(problem.design, sample), problem.thinned(sample)
+        eta = problem.design.matvec(sample, self.candidates.reshape(-1, len(problem.design)))
+        misses, is_near = self._misses(sample, eta), voters.copy()
+        is_near[far.rows] = voters[far.rows[far.groups < len(limits.cells)]] = False
+
+        def ballot(rows: Flags) -> Ballot:
+            return Ballot.of(misses[:, rows], density * rows.sum() / max(len(rows), 1), self.n_shards)
+
+        near = ballot(is_near)
+        everyone = near if (voters == is_near).all() else ballot(voters)
+        fitted = sketch(np.sort(eta[: len(self.candidates), is_near]).T, _N_FITTED)
+        return Opinion(near, everyone, fitted, limits.outskirts(problem.design, sample, far))
 
     def _misses(self, sample: Chunk, eta: Floats) -> Floats:
         """Return the size of each row's residual under each candidate."""
@@ -173,7 +176,8 @@ class Vote:
         return np.sqrt(squares)
 
     def screen(self, answer: Opinion, n_rows: int | None) -> None:
-        self.problem.sampler.screen(answer.ballot.density)
-        answer.ballot.screen(len(self.candidates), self.n_shards)
+        for ballot in (answer.near, answer.everyone):
+            self.problem.sampler.screen(ballot.density)
+            ballot.screen(len(self.candidates), self.n_shards)
         require_finite(answer.fitted, (min(len(answer.fitted), _N_FITTED), len(self.candidates)), "fitted values")
-        answer.outskirts.screen(self.limits, answer.n_sampled)
+        answer.outskirts.screen(self.limits)

@@ -13,7 +13,7 @@ from quorumfit.models.glm.admission import Evidence, weigh_evidence
 from quorumfit.models.glm.estimate import Estimate, Judged
 from quorumfit.models.glm.family import Family, Likelihood
 from quorumfit.models.glm.problem import Problem
-from quorumfit.models.robust.leverage import FarRows, Limits
+from quorumfit.models.robust.leverage import MOST_EXCESS, FarRows, Limits
 from quorumfit.models.screens import require, require_finite, require_gram, require_tally, require_weight
 from quorumfit.models.tally import Tallier
 from quorumfit.numerics.quantiles import sketch
@@ -76,6 +76,8 @@ class Sums:
     variances: float  # what the variance function expects of those squares
     fourth_powers: float  # of the scales
     n_doubted: float  # the rows in long tails that do not count
+    doubted_loss: float  # what they would cost on the border of doubt
+    n_in_tails: float
     table: Floats  # of the rows that are not far out, or have proved themselves
     fitted: Floats  # quantiles, over the same rows
     terms: Floats  # the design summed over the close rows, the other counted, the uncounted, the wild
@@ -177,7 +179,7 @@ class _Adder:
             MatrixSum(design, family) if is_wanted else None
             for is_wanted in (question.with_information, is_audit, has_excess)
         ]
-        self._score, self._scalars = np.zeros(len(self._estimate.parameters)), np.zeros(8)
+        self._score, self._scalars = np.zeros(len(self._estimate.parameters)), np.zeros(10)
         self._totals = family.statistics(np.empty((0, question.problem.sampler.layout.n_targets))).sum(axis=1)
         self._table = np.zeros(self._estimate.weighting.table_shape)
         self._terms, self._fitted = np.zeros((4, len(design))), [np.empty(0)]
@@ -198,6 +200,8 @@ class _Adder:
         self._score += score_of(self._design, rebased, family, pulls)
         self._totals += family.statistics(rows.y) @ weights
         slopes, variances = weighting.slopes(robust), np.square(judged.scales)
+        doubted = judged.left_out[judged.n_unproven :]
+        doubted_weights = chunk.weights[doubted] * robust[doubted]
         self._scalars += (
             weights @ likelihood.loss,
             weights.sum(),
@@ -206,7 +210,9 @@ class _Adder:
             np.vdot(pulls[: family.n_predictors], likelihood.scores[: family.n_predictors] * robust),
             weights @ variances,
             weights @ variances**2,
-            chunk.weights[far.tail_rows].sum() - eligible[far.tail_rows].sum(),
+            doubted_weights.sum(),
+            doubted_weights @ (likelihood.loss[doubted] / judged.excess[judged.n_unproven :]),
+            counted[far.tail_rows].sum(),
         )
         self._add_matrices(rebased, likelihood, eligible, robust, slopes)
         weighting.tabulate(rows, judged.allowed, eligible, self._table)
@@ -216,26 +222,29 @@ class _Adder:
             self._fitted.append(rows.eta[0, ::stride][counted[::stride] > 0])
         if len(self._design.indicators):
             others, wild = chunk.weights - counted, np.zeros(len(counted))
-            at = far.rows[far.groups < self._design.width - 1]
+            at = far.rows[far.excess >= MOST_EXCESS]
             wild[at], others[at] = others[at], 0
             close = counted
             if self._question.problem.settings.is_numeric:
                 close = counted * (weighting.outlyingness(rows, judged.allowed) < _CLOSE)
-            for sums, part in zip(self._terms, (close, counted - close, others, wild), strict=True):
+            parts = np.array([close, counted - close, others, wild])
+            for sums, part in zip(self._terms, parts, strict=True):
                 sums += self._design.rmatvec(chunk, part) if part.any() else 0
+            if len(tied := self._design.indicators[self._design.indicators < self._design.width]):
+                offsets = chunk.z[:, tied] - self._design.middle[tied]
+                self._terms[:3, tied] -= parts[:3] @ (offsets * (np.abs(offsets) > 1.5))
 
     def _add_evidence(
         self, chunk: Chunk, far: FarRows, judged: Judged, eligible: Floats, robust: Floats
     ) -> None:
         """Add what the far rows show, and give their weights to those that are entering."""
         question: Any = self._question
-        evidence, follow = weigh_evidence(self._estimate, judged, far, chunk.weights, question.limits.n_groups)
+        evidence, follow = weigh_evidence(self._estimate, judged, chunk, far, question.limits.n_groups)
         self._evidence = evidence if self._evidence is None else self._evidence + evidence
         if question.entering is not None:
             rows = far.rows[question.entering[far.groups] & follow]
             eligible[rows] = chunk.weights[rows]
-            if question.problem.settings.is_numeric:
-                robust[rows] = 1
+            robust[rows] = 1
 
     def _add_matrices(
         self,
@@ -248,7 +257,7 @@ class _Adder:
         information, meat, excess = self._matrices
         scores = likelihood.scores
         if information:
-            information.add(chunk, likelihood.curvature, eligible * robust)
+            information.add(chunk, self._estimate.weighting.curvature(likelihood), eligible * robust)
         if meat:
             meat.add(chunk, lambda a, b: scores[a] * scores[b], eligible * robust**2)
         if excess and slopes is not None:

@@ -3,12 +3,14 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.special import ndtri
 
 from quorumfit.contracts import Floats
 from quorumfit.models.glm.weighting import ResidualWeighting
 from quorumfit.models.robust.cut import RESIDUALS, SIZES, cut, normal_cutoff, quantile, within
 from quorumfit.models.robust.majority import Majority
 from quorumfit.models.robust.residuals import Residuals, VarianceFunction
+from quorumfit.models.robust.trimming import has_normal_core
 from quorumfit.numerics.histograms import count_residuals
 
 #: The biweight's tuning constant that is 95% efficient at the normal.
@@ -45,7 +47,15 @@ class Tuner:
         if is_plain:
             own = (restated if len(table) == 1 else free.in_scales(variance)).counts.sum(axis=0)
             own_keep = max(1 - (1 - keep) * sizes.sum() / own.sum(), 0.25)
-            cutoff = max(cutoff, cut(own, RESIDUALS, own_keep)[0])
+            limit, has_collapsed = cut(own, RESIDUALS, own_keep)
+            if len(table) == 1 and not self.majority.has_few_rows and has_normal_core(restated):
+                if not restated.has_long_tail():
+                    # Where the noise is normal, a new row is an outlier long before it leaves a gap.
+                    rare = -float(ndtri(0.5 / self.majority.n_rows**2))
+                    limit = min(limit, max(rare, quantile(sizes, 1.0)))
+                elif not has_collapsed and old.has_collapsed:
+                    limit, has_collapsed = old.cutoff, True  # What lay past a gap is still error.
+            cutoff, old = max(cutoff, limit), replace(old, has_collapsed=has_collapsed)
         cutoff = max(cutoff, 1.11 * quantile(sizes, keep))
         return replace(old, variance=variance, cutoff=cutoff, tuning=max(tuning, cutoff), resolution=resolution)
 

@@ -1,5 +1,6 @@
 """How rows are weighted and scored around an estimate: by their residuals, or by their labels."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,15 +9,19 @@ import numpy as np
 from quorumfit.contracts import Flags, Floats
 from quorumfit.models.design import Design
 from quorumfit.models.frame import Chunk
+from quorumfit.models.glm.family import Likelihood
+from quorumfit.models.robust.cut import within
 from quorumfit.models.glm.multinomial import Multinomial
 from quorumfit.models.glm.problem import NO_TIES, Ties
 from quorumfit.models.robust.residuals import Residuals, VarianceFunction
 from quorumfit.numerics.histograms import N_BINS, count_residuals
 
 import os, json
-P = dict(K=6, R=3, L=7) | json.loads(os.environ.get("P", "{}"))
+P = dict(K=6, R=3, L=1.5) | json.loads(os.environ.get("P", "{}"))
 #: Past this leverage, a billion scales out, a row is wild and its rounding excuses no more.
 _FARTHEST_ROUNDING = 1e18
+#: Rows just outside a window of this many scales stand for as many that are inside by chance.
+_WINDOW = 2.2
 #: Log odds x fall in bins of x / (|x| + 4), which are a tenth wide near zero and cover any x.
 N_LOGITS, _KNEE = 80, 4.0
 _PLACES = (np.arange(N_LOGITS) + 0.5) * 2 / N_LOGITS - 1
@@ -48,6 +53,8 @@ class ResidualWeighting:
     strata: Floats | None = None  # the fitted values by which residuals are counted
     ties: Ties = NO_TIES
     log_ratios: Floats | None = None  # of the noise, by term, where some levels have far more
+    has_collapsed: bool = False  # the cutoff lies in a gap
+    judges_long_tails = True
 
     def level_ratios(self, design: Design, chunk: Chunk) -> Floats | None:
         if self.log_ratios is None:
@@ -82,6 +89,16 @@ class ResidualWeighting:
     def tolerance(self) -> float:
         """How far a group of rows may miss, in scales, and still be no error."""
         return self.cutoff
+
+    def curvature(self, likelihood: Likelihood) -> Callable[[int, int], Floats]:
+        return likelihood.curvature
+
+    def n_fitting(self, table: Floats) -> float:
+        """Count a histogram's rows that fit: for the biweight, net of those that do by chance."""
+        sizes = table.sum(axis=(0, 1, 2))
+        if self.tuning == np.inf:
+            return float(sizes @ within(self.cutoff))
+        return float(sizes @ (2 * within(_WINDOW) - within(2 * _WINDOW)))
 
     def proves(self, far: Rows, near: Rows) -> Flags:
         """Flag the rows that would be outliers if they lay near, and are closer where they lie."""
@@ -144,6 +161,8 @@ class LabelWeighting:
     least_noise: float  # labels are scored as if this share were of each class at random
     cutoff: float = 0.5
     tolerance: float = 4.0  # in the log odds
+    #: An effect that levels off in a long tail gives the same labels there as wrong cells do.
+    judges_long_tails = False
 
     def level_ratios(self, design: Design, chunk: Chunk) -> None:
         return None
@@ -165,14 +184,27 @@ class LabelWeighting:
             return scales
         return self.class_weights[rows.y[:, 0].astype(np.intp)]
 
+    def curvature(self, likelihood: Likelihood) -> Callable[[int, int], Floats]:
+        """Give an absurd label the curvature of a secant. Its own is nil, and Newton would leap."""
+        is_absurd = likelihood.loss > self._absurd
+        if not is_absurd.any():
+            return likelihood.curvature
+        scores, secant = likelihood.scores, is_absurd / np.maximum(likelihood.loss, 1)
+        return lambda a, b: likelihood.curvature(a, b) + secant * scores[a] * scores[b]
+
     def proves(self, far: Rows, near: Rows) -> Flags:
         """One label proves nothing."""
         return np.zeros(len(far.y), dtype=bool)
 
     def doubts(self, far: Rows, near: Rows, margins: Floats) -> Floats:
         """Return a value above one for the labels that are absurd, and only for lying far out."""
-        there, here = (rows.family.likelihood(rows.y, rows.eta, rows.extras).loss for rows in (far, near))
-        return (there - here) / (P["L"] + margins)
+        is_far = (far.eta != near.eta).any(axis=0)
+        return far.family.likelihood(far.y, far.eta, far.extras).loss * is_far / (self._absurd + margins)
+
+    @property
+    def _absurd(self) -> float:
+        """The loss of a label that is 400 times less likely than the rarest class is."""
+        return P["L"] - float(np.log(self.least_noise))
 
     def slopes(self, weights: Floats) -> None:
         return None

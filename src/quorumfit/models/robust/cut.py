@@ -41,9 +41,9 @@ def cut(counts: Floats, gap: Gap, keep: float) -> tuple[float, bool]:
 
 def histogram(sizes: Floats) -> Floats:
     """Count positive sizes, in units of a typical one."""
-    counts = np.zeros((1, N_BINS))
+    counts = np.zeros((1, 2, N_BINS))
     count_cells(sizes.reshape(-1, 1).copy(), np.zeros(1), counts)
-    return counts[0]
+    return counts[0, 1]
 
 
 def cumulative(counts: Floats) -> Floats:

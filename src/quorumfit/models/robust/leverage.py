@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.linalg import null_space
 from scipy.special import chdtri
 
 from quorumfit.contracts import Flags, Floats, Ints
@@ -28,6 +29,9 @@ _LEAST_VARIANCE = 1e-4
 _LEAST_HONEST, _RARE = 0.25, 0.1
 #: No normal cell lies this many scales out.
 TAIL = 5.0
+_ABSURD = 100.0
+#: No level excuses a row that lies this many times as far out as a limit.
+MOST_EXCESS = 10.0
 
 
 class FarRows(NamedTuple):
@@ -39,6 +43,7 @@ class FarRows(NamedTuple):
     outward: Floats  # (n_rows, 1 + n_numbers): the part of each row that makes it far
     tail_rows: Ints  # within the limits, but with a cell in a long tail
     tail_outward: Floats
+    mean: Floats  # of the near rows
 
 
 @dataclass(frozen=True)
@@ -77,21 +82,24 @@ class Limits:
         z, n_cells = chunk.z, len(self.cells)
         groups, excess = np.empty(len(z), np.intp), np.empty(len(z))
         find_far_cells(z, chunk.leverage, design.middle, self.cells.copy(), self.tail, groups, excess)
-        along = design.matvec(chunk, self.axes) if len(self.axes) else np.empty((0, len(z)))
-        for group, position in enumerate(along, start=n_cells):
-            rows = np.flatnonzero((position > HALFWAY) & (groups < 0) & (chunk.leverage >= 0))
-            groups[rows], excess[rows] = group, position[rows] / HALFWAY
         if self.distance < np.inf:
             rows = np.flatnonzero((chunk.leverage > self._safe_leverage(design)) & (groups < 0))
             ratios = self.distances(z.take(rows, axis=0)) / self.distance
             groups[rows[ratios > 1]], excess[rows] = self.n_groups - 1, ratios
+        along = design.matvec(chunk, self.axes) if len(self.axes) else np.empty((0, len(z)))
+        for group, position in enumerate(along, start=n_cells):
+            rows = np.flatnonzero((position > HALFWAY) & (groups < 0) & (chunk.leverage >= 0))
+            groups[rows], excess[rows] = group, position[rows] / HALFWAY
+        is_exempt = np.zeros(len(z), dtype=bool)
         if self.exempt.any():
-            groups[(groups >= n_cells) & (design.matvec(chunk, self.exempt[None])[0] > HALFWAY)] = -1
+            is_exempt = (excess < MOST_EXCESS) & (design.matvec(chunk, self.exempt[None])[0] > HALFWAY)
+            groups[is_exempt & (groups >= 0)] = IN_A_TAIL
         rows = np.flatnonzero(groups >= 0)
         groups, excess, tail_rows = groups[rows], excess[rows], np.flatnonzero(groups == IN_A_TAIL)
         outward = self._outward(design, z.take(rows, axis=0), groups, excess)
         tail_outward = _cells_past(z.take(tail_rows, axis=0), design, self.tail)
-        return FarRows(rows, groups, excess, outward, tail_rows, tail_outward)
+        tail_outward[is_exempt[tail_rows]] = 0
+        return FarRows(rows, groups, excess, outward, tail_rows, tail_outward, self.mean)
 
     def _outward(self, design: Design, z: Floats, groups: Ints, excess: Floats) -> Floats:
         if len(z) == 0:
@@ -126,21 +134,30 @@ class Limits:
             distance=np.inf if groups[-1] else self.distance,
         )
 
+    def without_clusters(self) -> "Limits":
+        return replace(self, axes=self.axes[:0], directions=self.directions[:0])
+
+    def for_few_rows(self) -> "Limits":
+        """Few rows cannot vouch for far ones, so only absurd cells are set aside."""
+        return replace(self.without_clusters(), cells=self.cells.clip(_ABSURD), tail=np.inf, distance=np.inf)
+
     def outskirts(self, design: Design, sample: Chunk, far: FarRows) -> "Outskirts":
         has_distance = np.ones(len(sample.z), dtype=bool)
         has_distance[far.rows] = far.groups == self.n_groups - 1
         along = design.matvec(sample, self.axes) if len(self.axes) else np.empty((0, 0))
         distances = histogram(self.distances(sample.z)[has_distance])
-        return Outskirts(distances, np.array([valley_counts(one) for one in along], float).reshape(-1, 2))
+        return Outskirts(distances, np.array([valley_counts(one) for one in along], float).reshape(-1, 2), len(sample.z))
 
     def confirmed(self, seen: list["Outskirts"], weights: Floats, max_outliers: float) -> "Limits":
         """Keep the clusters, and the limit of the distance, at which all samples show a gap."""
         counts = weights @ [one.distances for one in seen]
         between, members = np.tensordot(weights, [one.valleys for one in seen], 1).T
         limit, has_collapsed = cut(counts, DISTANCES, 1 - max_outliers)
-        no_gaps = np.concatenate([np.zeros(len(self.cells), bool), ~has_valley(between, members, counts.sum() + members), [not has_collapsed]])
+        n_rows = weights @ [one.n_rows for one in seen]
+        are_real = has_valley(between, members, n_rows) & (members < max_outliers * n_rows)
+        no_gaps = np.concatenate([np.zeros(len(self.cells), bool), ~are_real, [not has_collapsed]])
         is_normal = _are_normal(counts * within(limit), self.whitener.shape[1])
-        return replace(self, distance=limit, is_normal=is_normal).admitting(no_gaps)
+        return replace(self, distance=limit if self.distance < np.inf else np.inf, is_normal=is_normal).admitting(no_gaps)
 
 
 @dataclass(frozen=True)
@@ -149,12 +166,13 @@ class Outskirts:
 
     distances: Floats  # a histogram
     valleys: Floats  # (n_clusters, 2)
+    n_rows: int
 
-    def screen(self, limits: Limits, n_sampled: int) -> None:
+    def screen(self, limits: Limits) -> None:
         require_finite(self.distances, (N_BINS,), "histogram")
         require_finite(self.valleys, (len(limits.axes), 2), "histogram")
         counts = np.append(self.valleys, [self.distances.sum(), self.distances.min()])
-        require(counts.min() >= 0 and counts.max() <= 1.001 * n_sampled, "its counts do not add up")
+        require(counts.min() >= 0 and counts.max() <= 1.001 * self.n_rows, "its counts do not add up")
 
 
 def _are_normal(distances: Floats, rank: int) -> bool:
@@ -178,13 +196,13 @@ def _cells_past(z: Floats, design: Design, limits: Floats | float) -> Floats:
 class Spread:
     """What one shard's sample shows of how far out rows lie."""
 
-    cells: NDArray[np.float32]  # (n_numbers, N_BINS): each column's histogram
+    cells: NDArray[np.float32]  # (n_numbers, 2, N_BINS): each column's histograms
     mean: Floats  # of the terms, clusters included
     axes: Floats
 
     def screen(self, design: Design, n_sampled: int) -> None:
-        require(self.cells.shape == (design.width - 1, N_BINS), "its histograms are misshapen")
-        adds_up = self.cells.sum(axis=1).max(initial=0) <= 1.001 * n_sampled
+        require(self.cells.shape == (design.width - 1, 2, N_BINS), "its histograms are misshapen")
+        adds_up = self.cells.sum(axis=(1, 2)).max(initial=0) <= 1.001 * n_sampled
         require(adds_up and self.cells.min(initial=0) >= 0, "its histograms do not add up")
         require_finite(self.mean, (len(design),), "mean")
         require_finite(self.axes, (min(len(self.axes), MOST_CLUSTERS), len(design)), "clusters")
@@ -197,7 +215,7 @@ def central_rows(sample: Chunk, design: Design, tied: Flags) -> tuple[Chunk, Spr
 
     No evidence is needed to leave a row out of the start, so the limits are the normal's.
     """
-    counts = np.zeros((len(tied), N_BINS))
+    counts = np.zeros((len(tied), 2, N_BINS))
     count_cells(np.ascontiguousarray(sample.z[:, 1:]), design.middle[1:].copy(), counts)
     mean = np.zeros(len(design))
     if len(sample.z):
@@ -251,6 +269,8 @@ def agreed_limits(
     directions = axes @ covariance.T
     directions /= np.maximum((directions * axes[:, : design.width]).sum(axis=1), 1e-300)[:, None]
     whitener = _whitener(covariance[:, : design.width], tied)
+    if len(axes):  # A cluster is judged as such, and its rows' distances are those within it.
+        whitener = whitener @ null_space(directions @ whitener)
     rank = whitener.shape[1]
     distance = np.sqrt(2 * _normal_limits(rank)[0][0] / rank) if rank else np.inf
     ellipsoid = gram[0, : design.width].copy(), whitener, float(distance)

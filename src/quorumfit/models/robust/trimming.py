@@ -13,12 +13,12 @@ from quorumfit.models.robust.majority import Majority
 from quorumfit.models.robust.residuals import Residuals, VarianceFunction
 
 #: In scales: the core, the shoulder from there, and where a tail is counted.
-_CORE, _SHOULDER, _TAIL = 2.5, 4.5, 3.0
+_CORE, _SHOULDER, _TAIL, _FAR = 2.5, 4.5, 3.0, 12.0
 _CORE_KURTOSIS = 2.62  # of the normal, within the core
 #: The share of the rows that lie in each tail of a balanced one.
 _BALANCED = 0.025
 #: The plain fit has been pulled if the biweight's typical residual is below this share of its own.
-_PULLED = 0.75
+_PULLED, _AS_TIGHT = 0.75, 0.9
 
 
 def should_trim(tight: Residuals, plain: Residuals, n_cut: float, majority: Majority) -> bool:
@@ -26,13 +26,18 @@ def should_trim(tight: Residuals, plain: Residuals, n_cut: float, majority: Majo
 
     Few rows cannot show the shape of a tail, so there the burden of proof turns round.
     """
+    beyond = tight.sizes @ (within(_FAR) - within(_SHOULDER))
     if n_cut > 0.5:
         tight = tight.below(quantile(tight.sizes, 1 - n_cut / tight.n_rows))
     has_few_rows = majority.has_few_rows
-    if not (_saves_enough(tight, plain, majority.n_free) if has_few_rows else tight.has_long_tail()):
+    if not (_saves_enough(tight, plain, majority.n_free) if majority.n_rows < 5 * majority.n_free else tight.has_long_tail()):
         return False
+    unit = VarianceFunction.constant(float(np.median(tight.scales)))
+    ours, theirs = (quantile(one.in_scales(unit).sizes, 0.5) for one in (tight, plain))
+    if ours > _AS_TIGHT * theirs and not has_few_rows and has_normal_core(plain) and not plain.has_long_tail():
+        return False  # The plain fit holds the rows that the biweight lost, at no cost.
     # An honest tail thins out quickly past the shoulder, and errors are spread widely.
-    beyond = tight.sizes @ (1 - within(_SHOULDER))
+    beyond = max(beyond, tight.sizes @ (1 - within(_SHOULDER)))
     spread = beyond / max(tight.sizes @ (within(_SHOULDER) - within(_CORE)), 1e-9)
     if (has_few_rows or spread > 0.3) and has_normal_core(tight):
         return True
@@ -40,8 +45,6 @@ def should_trim(tight: Residuals, plain: Residuals, n_cut: float, majority: Majo
     lesser = (tight.counts.sum(axis=0) @ (1 - within(_TAIL))).min()
     if spread > 0.5 and lesser > _BALANCED * tight.n_rows + 0.1 * np.sqrt(tight.n_rows):
         return True
-    unit = VarianceFunction.constant(float(np.median(tight.scales)))
-    ours, theirs = (quantile(one.in_scales(unit).sizes, 0.5) for one in (tight, plain))
     return bool(spread > 1 and ours < _PULLED * theirs)
 
 

@@ -77,6 +77,10 @@ def count(
     if verified:
         return by_rows
     # Shards that overstate their size can carry the vote by rows, but not the one by shards.
-    by_shards = ranking(capped(weights))
-    winner = next(one for one in by_shards if one.candidate == by_rows[0].candidate)
-    return by_shards if winner.loss > _OVERRULED * by_shards[0].loss else by_rows
+    return overruled(by_rows, ranking(capped(weights)), _OVERRULED)
+
+
+def overruled(first: list[Standing], second: list[Standing], factor: float) -> list[Standing]:
+    """Return the first ranking, unless its winner loses the second by this factor."""
+    winner = next(one for one in second if one.candidate == first[0].candidate)
+    return second if winner.loss > factor * second[0].loss else first
