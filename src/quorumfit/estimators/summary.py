@@ -1,5 +1,6 @@
 """A fit as a table that reads well in a terminal and in a notebook."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from html import escape
@@ -42,10 +43,12 @@ class Summary:
         return replace(self, table=self.table.iloc[:, :_MAX_COLUMNS], notes=[note, *self.notes])
 
     def __repr__(self) -> str:
-        shown, width = self._narrowed(), max(map(len, self.facts))
-        facts = [f"{name:<{width}}  {value}" for name, value in self.facts.items()]
+        shown, names = self._narrowed(), list(map(_for_output, self.facts))
+        pairs, width = zip(names, self.facts.values(), strict=True), max(map(len, names))
+        facts = [f"{name:<{width}}  {value}" for name, value in pairs]
         table = shown.formatted().to_string(index_names=False)
-        return "\n".join([self.title, "", *facts, "", table, *(f"\n{n}" for n in shown.notes)])
+        lines = [self.title, "", *facts, "", table, *(f"\n{note}" for note in shown.notes)]
+        return _for_output("\n".join(lines))
 
     def _repr_html_(self) -> str:
         shown = self._narrowed()
@@ -55,15 +58,40 @@ class Summary:
         return f"<div><b>{escape(self.title)}</b><p>{facts}</p>{table}{notes}</div>"
 
 
+def _for_output(text: str) -> str:
+    """Spell out what standard output cannot encode, so that printing never fails."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    if not "²".encode(encoding, "ignore"):
+        text = text.replace("²", "^2")
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
 def format_number(value: float) -> str:
     return "" if np.isnan(value) else f"{value + 0.0:.5g}"
 
 
+def rejected_whole(shards: pd.DataFrame) -> pd.Series:
+    """Flag the shards none of whose rows count. Of one that is mostly outliers, the rest do."""
+    return (shards["status"] == "rejected") & (shards["outlier_share"] <= 0.5)
+
+
+def set_aside(shards: pd.DataFrame) -> pd.Series:
+    """Count each shard's rows that are set aside: its outliers, or all if it is rejected whole."""
+    return shards["outliers"].mask(rejected_whole(shards), shards["rows"])
+
+
+def set_aside_with_shards(shards: pd.DataFrame) -> int:
+    """Count the rows that are not flagged, and yet do not count, since their shard is rejected."""
+    return int((set_aside(shards) - shards["outliers"]).sum())
+
+
 def row_facts(model: Any) -> dict[str, str]:
     """Describe the rows and shards behind any fitted estimator."""
-    share = model.n_outliers_ / model.n_rows_
-    statuses = model.shards_["status"].value_counts()
+    share, shards = model.n_outliers_ / model.n_rows_, model.shards_
+    statuses = shards["status"].value_counts()
     facts = {"Rows": f"{model.n_rows_:,}", "Outliers": f"{model.n_outliers_:,} ({share:.1%})"}
+    if n_more := set_aside_with_shards(shards):
+        facts["Also set aside"] = f"{n_more:,} ({n_more / model.n_rows_:.1%}) in rejected shards"
     facts["Shards"] = ", ".join(f"{count:,} {status}" for status, count in statuses.items())
     return facts
 
