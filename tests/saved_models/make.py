@@ -20,13 +20,23 @@ METHODS = {
 }
 
 
-def make_table(n_rows=600):
+#: The answers are kept for these first rows, among which is each sort of bad row.
+N_ANSWERED = 12
+
+
+def make_table(n_rows=3_000):
+    """Skewed noise that grows with the fitted value, wild targets, far cells and wrong labels."""
     rng = np.random.default_rng(0)
     table = pd.DataFrame(rng.standard_normal((n_rows, 3)) * [1, 2, 3], columns=["u", "v", "w"])
     table["site"] = rng.choice(["north", "south", "west"], n_rows)
-    table["y"] = 1 + 2 * table.u - table.v + (table.site == "west") + rng.standard_normal(n_rows)
-    table["grade"] = np.array(["low", "mid", "high"])[np.digitize(table.y, [0, 3])]
-    table.loc[::10, ["y", "w"]] += 50
+    mean = 1 + 2 * table.u - table.v + (table.site == "west")
+    table["y"] = mean + np.exp(mean / 6) * (rng.gamma(4, 0.5, n_rows) - 2)
+    grades = np.digitize(mean + rng.logistic(0, 0.3, n_rows), [0, 3])
+    grades = np.where(rng.random(n_rows) < 0.2, rng.integers(3, size=n_rows), grades)
+    table["grade"] = np.array(["low", "mid", "high"])[grades]
+    table.loc[::10, ["y", "w"]] += 200
+    table.loc[3::50, "u"] = 999
+    table.loc[5::25, ["u", "v"]] += [12, 24]
     return table.round(3)
 
 
@@ -51,8 +61,8 @@ def answers(kind, model, rows):
 if __name__ == "__main__":
     folder, table = Path(__file__).with_name(f"v{VERSION}"), make_table()
     folder.mkdir(exist_ok=True)
-    expected = {"rows": table.head(4).to_dict("list")}
+    expected = {"rows": table.head(N_ANSWERED).to_dict("list")}
     for kind, model in fit_all(table).items():
         qf.save(model, folder / f"{kind}.qf")
-        expected[kind] = answers(kind, model, table.head(4))
+        expected[kind] = answers(kind, model, table.head(N_ANSWERED))
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")

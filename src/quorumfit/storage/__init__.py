@@ -1,44 +1,29 @@
 """Save and load fitted models, in a format that holds no code and no training rows."""
 
-import json
-from dataclasses import dataclass
-from typing import Any, get_type_hints
+from typing import Any
 
-import numpy as np
+import msgspec
 
 import quorumfit as qf
-from quorumfit.data.schema import Schema
-from quorumfit.estimators.roll import Entry
+from quorumfit.kinds import KINDS, kind_named, kind_of
 from quorumfit.outputs import Location
-from quorumfit.storage import container
+from quorumfit.records import ModelRecord
+from quorumfit.storage import container, encoding
 from quorumfit.storage.container import ModelFileError
+from quorumfit.storage.labels import read_label, relabelled, write_label
 from quorumfit.storage.migrations import migrated
-from quorumfit.storage.shapes import check_shapes
-from quorumfit.storage.values import Reader, Writer
+from quorumfit.storage.redaction import redacted
 
 __all__ = ["ModelFileError", "load", "save"]
 
-#: What the file calls each kind of model, and its public name.
-_KINDS = {
-    "regression": "RobustRegression",
-    "pca": "RobustPCA",
-    "covariance": "RobustCovariance",
-    "logistic": "RobustLogisticRegression",
-}
-_COUNTS = ("n_rows", "n_missing", "n_outliers", "n_rounds", "bytes_sent")
-
-
-@dataclass(frozen=True)
-class _Record:
-    """All of a model but its fit, whose type depends on the kind."""
-
-    kind: str
-    parameters: dict[str, Any]
-    schema: Schema
-    labels: list[Any]
-    shards: list[Entry]
-    counts: dict[str, int]
-    notes: list[str]
+_DAMAGE = (
+    msgspec.MsgspecError,
+    ValueError,
+    TypeError,
+    LookupError,
+    ArithmeticError,
+    RecursionError,
+)
 
 
 def save(model: Any, path: Location) -> None:
@@ -47,28 +32,18 @@ def save(model: Any, path: Location) -> None:
     Parameters
     ----------
     model : RobustRegression, RobustPCA, RobustCovariance or RobustLogisticRegression
-        Its `engine` and `outlier_mask_` are not saved.
+        Its `engine`, its `outlier_mask_` and the messages of shards' errors are not saved.
     path : str or Path
         By custom it ends in `.qf`.
     """
-    kind = _kind_of(model)
-    model._require_fit()
+    _require_savable(model)
+    record = kind_of(model).record
     model._check_parameters()
-    parameters = model.get_params()
-    del parameters["engine"]
-    if hasattr(parameters["random_state"], "random"):  # A generator's state is no parameter.
-        parameters["random_state"] = None
-    counts = {name: getattr(model, f"{name}_") for name in _COUNTS}
-    record = _Record(
-        kind, parameters, model.schema_, model._labels, model._roll, counts, model.notes_
-    )
-    writer = Writer()
-    header = writer.write(record, _Record) | {"fit": writer.write(model._fit, type(model._fit))}
-    container.write(path, header, writer.payload)
+    container.write(path, *encoding.encode(relabelled(redacted(record), write_label)))
 
 
 def load(path: Location) -> Any:
-    """Read a model that `save` wrote. Nothing in the file is run.
+    """Read a model that `save` wrote, in this release or an earlier one. Nothing in it is run.
 
     Raises
     ------
@@ -77,47 +52,21 @@ def load(path: Location) -> Any:
     """
     version, text, payload = container.read(path)
     try:
-        return _restore(migrated(json.loads(text), version), Reader(payload))
-    except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
+        stored = migrated(encoding.decode(text, payload), version)
+        # Only when it is not strict does msgspec read "inf" and "nan" as numbers.
+        record = relabelled(msgspec.convert(stored, ModelRecord, strict=False), read_label)
+        return kind_named(record.kind).restored(record)
+    except _DAMAGE as error:
         raise container.damaged(path, str(error)[:200].rstrip(".")) from error
 
 
-def _kind_of(model: Any) -> str:
-    name = type(model).__name__
-    for kind, public_name in _KINDS.items():
-        if name == public_name and type(model) is getattr(qf, name):
-            return kind
+def _require_savable(model: Any) -> None:
+    name, known = type(model).__name__, [kind.estimator for kind in KINDS]
+    if name in known and type(model) is getattr(qf, name):
+        return
     if isinstance(model, qf.DistributedRobust):
         raise TypeError(
             "A DistributedRobust cannot be saved, because its learner is code and a model file "
             "holds none. Store its estimator_ as that learner's library advises, or use pickle."
         )
-    raise TypeError(
-        f"save(model, path) takes a {', '.join(_KINDS.values())}, but was given a {name}."
-    )
-
-
-def _restore(header: dict[str, Any], reader: Reader) -> Any:
-    fields = {**header}
-    stored_fit = fields.pop("fit")
-    record = reader.read(fields, _Record)
-    if record.kind not in _KINDS:
-        raise ValueError(f"it holds a kind of model that is unknown here, {record.kind!r}")
-    estimator = getattr(qf, _KINDS[record.kind])
-    fit = reader.read(stored_fit, get_type_hints(estimator)["_fit"])
-    reader.finish()
-    check_shapes(record.kind, record.schema, fit, len(record.labels))
-    if len(record.labels) != len(record.shards) or record.counts["n_rows"] < 1:
-        raise ValueError("its counts of shards and rows do not add up")
-    if not {shard.status for shard in record.shards} <= {"ok", "rejected", "failed", "late"}:
-        raise ValueError("a shard has an unknown status")
-
-    model = estimator(**record.parameters, engine=None)
-    model._check_parameters()
-    model._adopt_schema(record.schema)
-    with np.errstate(all="ignore"):
-        model._adopt(fit)
-    model._labels, model._roll, model.notes_ = record.labels, record.shards, record.notes
-    for name in _COUNTS:
-        setattr(model, f"{name}_", record.counts[name])
-    return model
+    raise TypeError(f"save(model, path) takes a {', '.join(known)}, but was given a {name}.")

@@ -9,6 +9,9 @@ from uuid import UUID
 
 import numpy as np
 import pandas as pd
+from msgspec.structs import replace
+
+from quorumfit.records.model import ModelRecord, Variable
 
 
 class _Tagged(NamedTuple):
@@ -77,3 +80,18 @@ def read_label(stored: Any) -> Any:
         raise ValueError("a name or level has an unknown type")
     ((tag, parts),) = stored.items()
     return _TAGS[tag].build(*map(read_label, parts))
+
+
+def relabelled(record: ModelRecord, convert: Callable[[Any], Any]) -> ModelRecord:
+    """Apply `write_label` or `read_label` to every label of a record."""
+
+    def each(columns: list[Variable]) -> list[Variable]:
+        return [Variable(convert(c.name), c.kind, list(map(convert, c.levels))) for c in columns]
+
+    schema = record.schema
+    return replace(
+        record,
+        parameters={name: convert(value) for name, value in record.parameters.items()},
+        schema=replace(schema, features=each(schema.features), targets=each(schema.targets)),
+        shards=[replace(shard, label=convert(shard.label)) for shard in record.shards],
+    )
