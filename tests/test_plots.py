@@ -86,6 +86,31 @@ def test_the_broken_station_stands_out(regression, pca):
         assert widest[1] > 2 * widest[0]
 
 
+def test_the_rows_of_a_rejected_shard_are_marked_and_never_called_inliers(tmp_path):
+    X, y = line(6_000)
+    table = pd.DataFrame({"u": X[:, 0], "v": X[:, 1], "site": np.resize(list("abcdef"), 6_000)})
+    table["y"] = y + 1.5 * (table.site == "c")
+    model = qf.RobustRegression().fit(table, "y", shards="site")
+    aside = (table.site == "c") & ~model.outlier_mask_
+    assert aside.sum() > 900
+    table.to_csv(file := tmp_path / "rows.csv", index=False)
+    for data in (table, file):
+        drawn = points(plots.residuals(model, data, shards="site"), "with their shard")
+        assert_allclose(drawn[:, 0], np.sort(model.predict(table[aside])))
+    labels = plots.outlier_map(model, table).get_legend_handles_labels()[1]
+    assert labels[0].endswith("unflagged rows")
+    assert [bar.get_width() for bar in plots.outlier_share(model).patches].count(100) == 1
+    table.replace({"site": {"a": "new"}}).to_csv(file, index=False)
+    assert len(points(plots.residuals(model, file, shards="site"), "their shard")) == aside.sum()
+
+
+def test_a_masked_target_is_not_drawn():
+    X, y = line(300)
+    masked = np.ma.masked_array(np.where(np.arange(300) < 30, 1e6, y), np.arange(300) < 30)
+    ax = plots.residuals(qf.RobustRegression(max_outliers=0).fit(X, y), X, masked)
+    assert ax.get_legend_handles_labels()[1] == ["270 inliers"]
+
+
 def test_the_shards_of_any_learner_can_be_plotted():
     model = qf.DistributedRobust(qf.TrimmedRegression(0.3)).fit(TABLE, "power", shards="station")
     widths = [bar.get_width() for bar in plots.outlier_share(model).patches]

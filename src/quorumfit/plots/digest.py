@@ -12,6 +12,8 @@ from quorumfit.contracts import Block, Flags, Floats, Ints
 from quorumfit.data.batches import join
 from quorumfit.data.memory import compact
 from quorumfit.data.schema import Schema
+from quorumfit.estimators.summary import set_aside_with_shards
+from quorumfit.kinds import kind_of
 from quorumfit.plots.rows import Run, outlier_scores
 
 #: Inliers and outliers are sampled apart, so that rare outliers are all there.
@@ -52,10 +54,22 @@ class Digest:
 
     inliers: Sample  # drawn at random, and in random order
     outliers: Sample  # likewise
+    set_aside: Sample  # likewise: not flagged, but of a shard that was rejected whole
     worst: Sample  # the outliers with the highest scores, highest first
     n_inliers: int
     n_outliers: int
+    n_set_aside: int
+    is_mixed: bool  # the rows' shards are unknown, so `inliers` may hold rows that were set aside
     gaps: Counter[Hashable]  # for each column, the rows in which it is missing or infinite
+
+    @property
+    def n_rows(self) -> int:
+        return self.n_inliers + self.n_outliers + self.n_set_aside
+
+    @property
+    def usual(self) -> Block:
+        """The inliers or, if there is none, the nearest thing."""
+        return (self.inliers or self.set_aside or self.outliers).block
 
     @property
     def shown_outliers(self) -> Sample:
@@ -86,28 +100,41 @@ class _Lowest:
 
 def digest(model: Any, runs: Iterable[Run]) -> Digest:
     """Score every row, in memory that does not grow with their number."""
-    rng = np.random.default_rng(0)
+    kind, rng = kind_of(model), np.random.default_rng(0)
     size = int(np.clip(_MOST_CELLS // model.n_features_in_, 200, _MOST_ROWS))
-    inliers, outliers, worst = _Lowest(size), _Lowest(size), _Lowest(_N_WORST)
-    n_seen = n_inliers = n_outliers = 0
+    samples, worst = [_Lowest(size) for _ in range(3)], _Lowest(_N_WORST)
+    n_seen, counts = 0, np.zeros(3, np.int64)
     gaps: Counter[Hashable] = Counter()
     for run in runs:
-        scores = outlier_scores(model, run)
+        scores = outlier_scores(kind, run.block)
         at = np.arange(len(scores))
         sources = np.broadcast_to(np.array(run.source, dtype=object), len(at))
         keys = rng.random(len(at))
         rows = Sample(run.block, scores, sources, run.first_row + at, n_seen + at, keys)
         within, beyond = scores <= model.cutoff_, scores > model.cutoff_
-        inliers.offer(rows, within)
-        outliers.offer(rows, beyond)
+        groups = within & np.logical_not(run.rejected), beyond, within & run.rejected
+        for sample, group in zip(samples, groups, strict=True):
+            sample.offer(rows, group)
         worst.offer(replace(rows, keys=-scores), beyond)
         gaps.update(_gaps(model.schema_, run.block, np.flatnonzero(np.isnan(scores))))
         n_seen += len(at)
-        n_inliers += int(np.count_nonzero(within))
-        n_outliers += int(np.count_nonzero(beyond))
-    if not n_inliers + n_outliers:
+        counts += np.count_nonzero(groups, axis=1)
+    if not counts.any():
         raise ValueError("The input has no complete row. Pass the data that the model is for.")
-    return Digest(inliers.kept, outliers.kept, worst.kept, n_inliers, n_outliers, +gaps)
+    inliers, outliers, set_aside = (sample.kept for sample in samples)
+    n_inliers, n_outliers, n_set_aside = counts.tolist()
+    is_mixed = not n_set_aside and set_aside_with_shards(model.shards_) > 0
+    return Digest(
+        inliers,
+        outliers,
+        set_aside,
+        worst.kept,
+        n_inliers,
+        n_outliers,
+        n_set_aside,
+        is_mixed,
+        +gaps,
+    )
 
 
 def _gaps(schema: Schema, block: Block, incomplete: Ints) -> Counter[Hashable]:

@@ -35,9 +35,9 @@ def draw(chart: Chart, ax: Any) -> None:
 
 def draw_heading(chart: Chart, ax: Any) -> None:
     """Put the title and the key above the plot, where they hide no point."""
-    has_key = any(marks.label for marks in chart.drawn())
-    ax.set_title(chart.title, loc="left", pad=24 if has_key else 6, parse_math=False)
-    if has_key:
+    n_lines = (sum(bool(marks.label) for marks in chart.drawn()) + 1) // 2
+    ax.set_title(chart.title, loc="left", pad=6 + 18 * n_lines, parse_math=False)
+    if n_lines:
         place = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0}
         key = ax.legend(ncols=2, frameon=False, handletextpad=0.4, handlelength=1, **place)
         for handle in key.legend_handles:

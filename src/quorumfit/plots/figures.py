@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from quorumfit.contracts import Floats
+from quorumfit.kinds.words import shortened
 
-# Blue and vermilion stay apart for colour-blind readers.
-GOOD, BAD, NEUTRAL = "#2a6fb0", "#d9541e", "#6b7280"
+# Blue, vermilion and pale amber stay apart for colour-blind readers.
+GOOD, BAD, ASIDE, NEUTRAL = "#2a6fb0", "#d9541e", "#eab839", "#6b7280"
 #: A tail takes at most this much room, beside 1 for the even part of the axis.
 _TAIL_ROOM = 0.7
 _MARGIN, _TICK_GAP, _FARTHEST = 0.04, 0.11, 1e100
-_MAX_LABEL = 24
 #: A bend so gentle that the axis stays even.
 _EVEN = 1e18
 #: Points on one spot hide their number, so a spot with this share of them gets a large dot.
@@ -44,8 +44,8 @@ class Axis:
             low, high = low - max(abs(low) / 10, 1), high + max(abs(high) / 10, 1)
         least, most = min(every.min(), low), max(every.max(), high)
         span = high - low
-        low = least if low - least < 1.5 * span else low - span / 8
-        high = most if most - high < 1.5 * span else high + span / 8
+        low = least if low - least < 1.1 * span else low - span / 8
+        high = most if most - high < 1.1 * span else high + span / 8
         bends = _bend(low - least, high - low), _bend(most - high, high - low)
         label += " (far values compressed)" * (bends != (_EVEN, _EVEN))
         return cls(label, low, high, (least, most), bends)
@@ -157,14 +157,6 @@ class Chart:
         pairs = zip(first[crowded], counts[crowded], strict=True)
         chosen = [at for at, count in pairs if (np.abs(spots - spots[at]) < 4).sum() < 3 * count]
         return Marks("", marks.x[chosen], marks.y[chosen], marks.colour)
-
-
-def shortened(name: Any, limit: int = _MAX_LABEL) -> str:
-    """Return a name as one printable line, without its middle if it is long."""
-    text, half = str(name), (limit - 1) // 2
-    if len(text) > limit:
-        text = f"{text[:half]}…{text[-half:]}"
-    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
 
 
 def _drawable(values: Any) -> Floats:

@@ -9,22 +9,18 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from quorumfit.contracts import Block, QuorumWarning
+from quorumfit.contracts import Block, Floats, QuorumWarning
 from quorumfit.data.encoding import check_weights, encode
 from quorumfit.data.files import Files, as_files, column_names
-from quorumfit.data.frames import as_table
+from quorumfit.data.frames import as_table, to_pandas
 from quorumfit.data.readers import ReadError
 from quorumfit.data.roles import values_of
-from quorumfit.data.schema import Column, Schema
+from quorumfit.data.schema import ANY_OTHER, Column, Schema
 from quorumfit.data.source import is_dask, is_files
+from quorumfit.estimators.summary import rejected_whole
+from quorumfit.kinds import Kind
 
 _PIECE_CELLS = 2**21
-_KINDS = {
-    "RobustRegression": "regression",
-    "RobustPCA": "pca",
-    "RobustCovariance": "covariance",
-    "RobustLogisticRegression": "logistic",
-}
 
 
 @dataclass(frozen=True)
@@ -35,26 +31,12 @@ class Run:
     first_row: int  # files count from 1, and data in memory from 0
     block: Block
     original: pa.Table | None = None
-    rejected: Any = False  # for a classifier, whether each row is from a shard that it rejected
+    rejected: Any = False  # whether each row is known to be of a shard that was rejected whole
 
 
-def kind_of(model: Any) -> str:
-    """Return "regression", "pca", "covariance" or "logistic", for a fitted model."""
-    for parent in type(model).__mro__:
-        if parent.__name__ in _KINDS:
-            model._require_fit()
-            return _KINDS[parent.__name__]
-    raise TypeError(f"This needs one of {', '.join(_KINDS)}, not a {type(model).__name__}.")
-
-
-def outlier_scores(model: Any, run: Run) -> Any:
-    """Return one score a row, as the fit judged it; NaN if the row is incomplete."""
-    block = run.block
-    scores = (
-        model.outlier_scores(block, None) if model.schema_.targets else model.outlier_scores(block)
-    )
-    if np.any(run.rejected):
-        scores = np.where(run.rejected, model._doubts(block, None, suspect=True), scores)
+def outlier_scores(kind: Kind, block: Block) -> Floats:
+    """Return one score a row, as the fit judged it; NaN if the row or its weight is missing."""
+    scores = kind.outlier_scores(block)
     return scores if block.weights is None else np.where(np.isfinite(block.weights), scores, np.nan)
 
 
@@ -99,9 +81,8 @@ def lost_shards(model: Any) -> set[str]:
 
 
 def _rejected_shards(model: Any) -> pd.Index:
-    """Only a classifier judges a row by its shard."""
     shards = model.shards_
-    return shards.index[(shards.status == "rejected") & (kind_of(model) == "logistic")]
+    return shards.index[rejected_whole(shards)]
 
 
 def _memory_runs(model: Any, table: Any, y: Any, weights: Any, shards: Any) -> Iterator[Run]:
@@ -114,14 +95,14 @@ def _memory_runs(model: Any, table: Any, y: Any, weights: Any, shards: Any) -> I
             cells if cells is None else getattr(cells, "iloc", cells)[some]
             for cells in (table, y, weights, shards)
         )
-        flags = labels is not None and pd.Index(labels).isin(rejected)
+        flags = labels is not None and pd.Index(labels, tupleize_cols=False).isin(rejected)
         yield Run("", start, encode(schema, *parts), rejected=flags)
 
 
 def _sliceable(cells: Any, name: str, n_rows: int) -> Any:
     if cells is None:
         return None
-    cells = cells.to_pandas() if hasattr(cells, "to_pandas") else cells
+    cells = to_pandas(cells)
     if len(cells) != n_rows:
         raise ValueError(f"{name} has {len(cells):,} rows, but X has {n_rows:,}. Give one a row.")
     return cells if hasattr(cells, "iloc") else np.asarray(cells)
@@ -130,17 +111,20 @@ def _sliceable(cells: Any, name: str, n_rows: int) -> Any:
 def _file_runs(
     model: Any, files: Files, y: Any, weight: Any, group: Any, original: bool
 ) -> Iterator[Run]:
-    lost, rejected, labels = lost_shards(model), _rejected_shards(model), model.shards_.index
+    lost, rejected = lost_shards(model), _rejected_shards(model)
+    rejected_files = () if group else rejected
     group = group if len(rejected) else None
     # The weights and the shards are read as further features, and then taken off.
-    extras = [Column(weight)] * bool(weight) + [Column(group, "category", (*labels,))] * bool(group)
+    extras = [Column(weight)] * bool(weight)
+    extras += [Column(group, "category", (*rejected, ANY_OTHER))] * bool(group)
     schema = replace(model.schema_, features=(*model.schema_.features, *extras))
     for path, label in zip(files.paths, files.labels, strict=True):
         if label in lost:
             continue
         try:
             for rows in files.read_rows(schema, y, original=original, paths=[path]):
-                block, flags = rows.block, label in rejected
+                block = rows.block
+                flags: Any = label in rejected_files
                 if weight:
                     block = replace(
                         block,
@@ -148,7 +132,7 @@ def _file_runs(
                         weights=block.numbers[:, -1].astype(np.float64),
                     )
                 if group:
-                    flags = labels.isin(rejected)[block.codes[:, -1]]
+                    flags = np.isin(block.codes[:, -1], range(len(rejected)))
                     block = replace(block, codes=block.codes[:, :-1])
                 if len(block.rows):
                     yield Run(label, rows.first_row, block, rows.original, flags)

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from quorumfit.plots.figures import shortened
+from quorumfit.kinds.words import shortened
 
 MAX_COLUMNS = 12
 _MAX_CELL, _MAX_UNWRAPPED = 160, 24

@@ -11,8 +11,9 @@ from quorumfit.data.files import Files, column_names
 from quorumfit.data.names import find_name, fold_name
 from quorumfit.data.schema import Schema
 from quorumfit.data.source import is_files
+from quorumfit.kinds import kind_of
 from quorumfit.outputs import Location, check_outputs
-from quorumfit.plots.rows import Run, kind_of, lost_shards, outlier_scores, roles, runs
+from quorumfit.plots.rows import Run, lost_shards, outlier_scores, roles, runs
 from quorumfit.report.tables import ORIGIN, as_text, distinct, is_parquet, origin_of, write_table
 
 _OWN = ORIGIN.append(pa.field("outlier_score", pa.float64()))
@@ -38,14 +39,15 @@ def write_flagged(
     y : str or list of str, optional
         The target columns, if they are not named as they were in the fit.
     sample_weight, shards : str, optional
-        The columns that the fit was given in these roles.
+        The columns that the fit was given in these roles. A row's shard does not change its score,
+        so the unflagged rows of a rejected shard are not written.
 
     Returns
     -------
     int
         The number of rows written.
     """
-    kind_of(model)
+    kind = kind_of(model)
     if not is_files(X):
         raise TypeError("write_flagged reads files. For data in memory, use flag_outliers.")
     files, y, weight = roles(model.schema_, X, y, sample_weight)
@@ -56,7 +58,7 @@ def write_flagged(
     schema = pa.schema([*_OWN, *columns.values()])
 
     def flagged(run: Run) -> pa.Table:
-        scores = outlier_scores(model, run)
+        scores = outlier_scores(kind, run.block)
         rows = np.flatnonzero(scores > model.cutoff_)
         cells = _cells(run, rows, columns, numbers)
         return pa.table([*origin_of(run, rows), pa.array(scores[rows]), *cells], schema=schema)

@@ -1,7 +1,5 @@
 """One self-contained page about a fit. It needs no script and no network."""
 
-from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,15 +9,16 @@ import quorumfit as qf
 from quorumfit.contracts import QuorumError
 from quorumfit.data.files import Files
 from quorumfit.data.schema import Column
-from quorumfit.estimators.summary import Summary, format_number
+from quorumfit.estimators.summary import Summary, format_number, set_aside
+from quorumfit.kinds import Kind, kind_of
+from quorumfit.kinds.words import shortened
 from quorumfit.outputs import Location, check_outputs, replacing
 from quorumfit.plots import charts
-from quorumfit.plots.digest import Digest, Sample, digest
-from quorumfit.plots.figures import Chart, shortened
-from quorumfit.plots.rows import kind_of, roles, runs
-from quorumfit.report.excerpts import MAX_COLUMNS, Excerpt, excerpt
+from quorumfit.plots.digest import Sample, digest
+from quorumfit.plots.rows import roles, runs
+from quorumfit.report.excerpts import MAX_COLUMNS, excerpt
 from quorumfit.report.findings import findings
-from quorumfit.report.plain import NAMES, correlations, deviations, fit_plain, plain_estimates
+from quorumfit.report.plain import fit_plain
 
 _MAX_TERMS, _MAX_SHARDS, _MAX_WORST = 2_500, 200, 10
 
@@ -48,7 +47,7 @@ def write_report(
     summary : Summary, optional
         The estimates to show, such as `model.summary(clustered=True)`.
     """
-    kind_of(model)
+    kind = kind_of(model)
     data = roles(model.schema_, X, y, sample_weight)
     check_outputs([path], data[0].paths if isinstance(data[0], Files) else ())
     rows = digest(model, runs(model, *data, shards))
@@ -58,14 +57,17 @@ def write_report(
         plain = error
     summary = summary or model.summary()
     worst = rows.worst.take(slice(_MAX_WORST)) if len(rows.worst) else None
+    cells, words, spell = kind.estimates(
+        summary, None if isinstance(plain, Exception) else plain, MAX_COLUMNS
+    )
     page = _render(
         title=shortened(summary.title, 120),
-        findings=findings(model, rows, plain),
-        charts=_charts(model, rows),
+        findings=findings(kind, rows, plain),
+        charts=charts.every_chart(model, rows),
         facts=summary.facts,
-        estimates=_estimates(model, summary, plain),
-        shards=excerpt(_shards(model), _MAX_SHARDS, words=[4, 5]),
-        worst=worst and excerpt(_worst(model, worst), _MAX_WORST),
+        estimates=excerpt(cells, _MAX_TERMS, words, spell),
+        shards=excerpt(_shards(model), _MAX_SHARDS, words=[5, 6]),
+        worst=worst and excerpt(_worst(kind, worst), _MAX_WORST),
         version=qf.__version__,
         n_rounds=model.n_rounds_,
     )
@@ -86,59 +88,19 @@ def _render(**parts: Any) -> str:
     return templates.get_template("page.html").render(as_svg=as_svg, **parts)
 
 
-def _charts(model: Any, rows: Digest) -> Iterator[Chart]:
-    own: dict[str, list[Callable[[], Chart]]] = {
-        "regression": [lambda: charts.residuals(model, rows)],
-        "pca": [lambda: charts.scores(model, rows), lambda: charts.scree(model)],
-    }
-    makers = [*own.get(kind_of(model), []), lambda: charts.outlier_map(model, rows)]
-    if len(model.shards_) > 1:
-        makers += [lambda: charts.outlier_share(model), lambda: charts.shard_estimates(model)]
-    for make in makers:
-        with suppress(charts.NothingToPlot):
-            yield make()
-
-
-def _estimates(model: Any, summary: Summary, plain: Any) -> Excerpt:
-    if kind_of(model) == "covariance" and summary.table.shape[1] > MAX_COLUMNS:
-        return excerpt(_by_column(model, plain), _MAX_TERMS, words=[2])
-    if not model.schema_.targets:  # Spelling all of a large matrix would take seconds.
-        return excerpt(summary.table, _MAX_TERMS, spell=format_number)
-    cells = summary.formatted()
-    if not isinstance(plain, Exception):
-        theirs = [format_number(value) for value in plain_estimates(model, plain)]
-        cells[NAMES[kind_of(model)].lower()] = theirs
-    return excerpt(cells, _MAX_TERMS)
-
-
-def _by_column(model: Any, plain: Any) -> pd.DataFrame:
-    """Stand in for a covariance matrix that is too wide to read."""
-    names = pd.Index([column.name for column in model.schema_.features], name="column")
-    ours = correlations(model)
-    np.fill_diagonal(ours, 0)
-    partners = np.abs(ours).argmax(axis=1)
-    numbers = {"centre": model.location_, "deviation": deviations(model)}
-    numbers["correlation"] = ours[np.arange(len(ours)), partners]
-    if not isinstance(plain, Exception):
-        numbers |= {"plain centre": plain.location_, "plain deviation": deviations(plain)}
-    cells = pd.DataFrame(numbers, names).map(format_number)
-    cells.insert(2, "most correlated with", names[partners].where(ours.any(axis=1), ""))
-    return cells
-
-
 def _shards(model: Any) -> pd.DataFrame:
     shards = model.shards_.sort_values("status", key=lambda s: s == "ok", kind="stable")
-    for name in ("rows", "missing", "outliers"):
+    shards.insert(4, "set aside", set_aside(shards))
+    for name in ("rows", "missing", "outliers", "set aside"):
         shards[name] = shards[name].map("{:,}".format)
     shares = shards.outlier_share.map("{:.1%}".format).mask(shards.outlier_share.isna(), "")
     return shards.assign(outlier_share=shares).rename(columns={"outlier_share": "share"})
 
 
-def _worst(model: Any, worst: Sample) -> pd.DataFrame:
-    schema, block = model.schema_, worst.block
-    columns = [("score", [format_number(score) for score in worst.scores])]
-    if kind_of(model) == "regression":
-        columns.append(("fitted", list(map(format_number, model.predict(block)))))
+def _worst(kind: Kind, worst: Sample) -> pd.DataFrame:
+    schema, block = kind.model.schema_, worst.block
+    numbers = [("score", worst.scores), *kind.fitted_values(block)]
+    columns = [(name, list(map(format_number, values))) for name, values in numbers]
     described = [*schema.targets, *schema.numbers, *schema.categories]
     values = [*block.targets.T, *block.numbers.T, *block.codes.T]
     columns += [(c.name, _spelt(c, cells)) for c, cells in zip(described, values, strict=True)]

@@ -4,20 +4,17 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any, BinaryIO
 
-import numpy as np
-import pandas as pd
 import pyarrow as pa
 
 from quorumfit.contracts import Block, ParameterError
 from quorumfit.data.files import as_files, column_names
 from quorumfit.data.names import find_name
 from quorumfit.data.source import is_files
-from quorumfit.estimators.cloud_summary import component_names
+from quorumfit.kinds import kind_of
+from quorumfit.kinds.base import Columns, floats
 from quorumfit.outputs import Location, check_outputs
-from quorumfit.plots.rows import Run, kind_of
+from quorumfit.plots.rows import Run
 from quorumfit.report.tables import ORIGIN, as_text, distinct, origin_of, write_table
-
-_Columns = list[tuple[str, Any]]
 
 
 def write_predictions(
@@ -54,7 +51,7 @@ def write_predictions(
         raise TypeError("write_predictions reads files. For data in memory, use the model itself.")
     kind, files = kind_of(model), as_files(X)
     keep = column_names(keep, "keep")
-    if interval is not None and kind != "regression":
+    if interval is not None and not hasattr(model, "predict_interval"):
         raise ValueError(f"Only a regression has intervals, and this is a {type(model).__name__}.")
     if interval is not None and not 0 < interval < 1:
         raise ParameterError("interval", "between 0 and 1, such as 0.95", interval)
@@ -67,7 +64,7 @@ def write_predictions(
             if not len(rows.block.rows):
                 continue
             run = Run(labels[rows.path], rows.first_row, rows.block, rows.original)
-            answers = _ANSWERS[kind](model, run.block)
+            answers = kind.predictions(run.block)
             answers += [] if interval is None else _limits(model, run.block, interval)
             names = distinct([*ORIGIN.names, *(name for name, _ in answers)])
             columns = [*origin_of(run, run.block.rows), *(cells for _, cells in answers)]
@@ -85,63 +82,6 @@ def _kept(run: Run, keep: Sequence[str]) -> list[Any]:
     return [as_text(table.column(find_name(n, table.column_names, run.source))) for n in keep]
 
 
-def _floats(values: Any) -> pa.Array:
-    return pa.array(np.asarray(values, np.float64), from_pandas=True)  # NaN becomes null.
-
-
-def _regression(model: Any, block: Block) -> _Columns:
-    return [("prediction", _floats(model.predict(block)))]
-
-
-def _limits(model: Any, block: Block, level: float) -> _Columns:
+def _limits(model: Any, block: Block, level: float) -> Columns:
     lower, upper = model.predict_interval(block, level).T
-    return [("lower", _floats(lower)), ("upper", _floats(upper))]
-
-
-def _logistic(model: Any, block: Block) -> _Columns:
-    targets, chances = model.schema_.targets, model.predict_proba(block).T
-    answers = model.predict(block).reshape(len(block.rows), -1).T
-    classes = [_classes(t.levels, answer) for t, answer in zip(targets, answers, strict=True)]
-    if len(targets) == 1:
-        names, outcomes = ["prediction"], targets[0].levels
-    else:
-        outcomes = [target.name for target in targets]
-        names = [f"prediction_{tag}" for tag in outcomes]
-    return [
-        *zip(names, classes, strict=True),
-        *((f"probability_{o}", _floats(p)) for o, p in zip(outcomes, chances, strict=True)),
-    ]
-
-
-def _classes(levels: Sequence[Any], answers: Any) -> pa.Array:
-    """Return labels with one type for all pieces, whether or not some rows have none."""
-    known = pd.Index(levels, tupleize_cols=False)
-    codes = known.get_indexer(answers)
-    spelt = pa.array(levels if known.dtype.kind in "biuf" else map(str, levels))
-    return spelt.take(pa.array(codes, mask=codes < 0))
-
-
-def _pca(model: Any, block: Block) -> _Columns:
-    scores = np.asarray(model.transform(block)).T
-    complete = np.isfinite(block.numbers).all(axis=1)
-    names = component_names(len(scores))
-    return [
-        *((n, _floats(np.where(complete, s, np.nan))) for n, s in zip(names, scores, strict=True)),
-        ("score_distance", _floats(model.score_distances(block))),
-        ("orthogonal_distance", _floats(model.orthogonal_distances(block))),
-        ("outlier", pa.array(model.flag_outliers(block), mask=~complete)),
-    ]
-
-
-def _covariance(model: Any, block: Block) -> _Columns:
-    distances = model.outlier_scores(block)
-    flags = pa.array(distances > model.cutoff_, mask=np.isnan(distances))
-    return [("distance", _floats(distances)), ("outlier", flags)]
-
-
-_ANSWERS = {
-    "regression": _regression,
-    "logistic": _logistic,
-    "pca": _pca,
-    "covariance": _covariance,
-}
+    return [("lower", floats(lower)), ("upper", floats(upper))]
