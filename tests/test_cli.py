@@ -223,7 +223,17 @@ def test_the_demo_recovers_the_truth_and_names_the_station(run):
 def test_flights(run, shared_data):
     features = "dep_delay,distance,air_time,carrier,origin"
     path = shared_data / "flights.parquet"
-    shown = run("regress", path, "--target", "arr_delay", "--features", features, "--json")
+    shown = run(
+        "regress",
+        path,
+        "--target",
+        "arr_delay",
+        "--features",
+        features,
+        "--json",
+        "--trim",
+        "always",
+    )
     record = json.loads(shown)
     reference = json.loads((shared_data / "reference_flights.json").read_text())
     assert record["rows"] == 327_346
