@@ -171,6 +171,43 @@ def test_every_command_saves_reports_flags_and_predicts(run, table, csv, monkeyp
     assert Path("p.csv").read_text() == printed
 
 
+def test_trim_and_label_noise_reach_the_fit_and_the_json(run, table, csv):
+    record = json.loads(run("regress", csv, "--target", "y", "--trim", "always", "--json"))
+    model = qf.RobustRegression(trim="always").fit(table, "y")
+    assert (record["trim"], record["trimmed"]) == ("always", True)
+    assert_allclose([record["intercept"], record["cutoff"]], [model.intercept_, model.cutoff_])
+    table.assign(y=(table.v > 0) ^ (table.index % 7 == 0)).to_csv(csv, index=False)
+    for word in ("yes", "no"):
+        record = json.loads(run("classify", csv, "--target", "y", "--label-noise", word, "--json"))
+        assert (record["label_noise_option"], record["label_noise_found"]) == (word, word == "yes")
+    assert run("regress", csv, "--target", "y", "--trim", "never", fails=True) == 2
+
+
+def test_every_output_counts_the_rows_of_a_rejected_shard_as_set_aside(run, tmp_path):
+    X, y = line(6_000)
+    for at in range(6):
+        rows = pd.DataFrame({"u": X[:, 0], "v": X[:, 1], "y": y + 1.5 * (at == 2)})[at::6]
+        rows.to_csv(tmp_path / f"{at}.csv", index=False)
+    words, page = ("regress", tmp_path / "*.csv", "--target", "y"), tmp_path / "report.html"
+    record = json.loads(run(*words, "--json", "--report", page))
+    count, bad = record["set_aside_with_shards"], record["shards"][2]
+    assert count == 1_000 - bad["outliers"] > 900
+    assert bad["set_aside"] == 1_000
+    assert re.search(f"Also set aside +{count:,} ", run(*words))
+    text = page.read_text(encoding="utf-8")
+    assert f"{count:,} unflagged rows" in text
+    assert f"{count:,} set aside with their shard" in text
+    assert f"{6_000 - count - record['outliers']:,} inliers" in text
+
+
+def test_a_summary_prints_where_the_output_is_ascii(table, monkeypatch):
+    summary = qf.RobustRegression().fit(table.rename(columns={"u": "é"}), "y").summary()
+    monkeypatch.setattr(sys, "stdout", output := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    print(summary, flush=True)
+    assert b"Robust R^2" in output.buffer.getvalue()
+    assert b"\\xe9" in output.buffer.getvalue()
+
+
 def test_no_output_overwrites_an_input_or_another_output(run, csv, monkeypatch):
     monkeypatch.chdir(csv.parent)
     run("regress", csv, "--target", "y", "--save", "m.qf")

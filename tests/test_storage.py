@@ -3,6 +3,7 @@
 import datetime as dt
 import json
 import pickle
+import re
 import tracemalloc
 from decimal import Decimal
 from enum import Enum
@@ -13,6 +14,7 @@ from uuid import UUID
 import numpy as np
 import pandas as pd
 import pytest
+from faults import sabotage
 from numpy.testing import assert_allclose, assert_array_equal
 from saved_models.make import METHODS, answers, fit_all, make_table
 from sklearn.exceptions import NotFittedError
@@ -20,6 +22,7 @@ from sklearn.linear_model import Ridge
 from support import line
 
 import quorumfit as qf
+from quorumfit.kinds import kind_of
 from quorumfit.storage import ModelFileError
 from quorumfit.storage.container import VERSION
 
@@ -42,14 +45,20 @@ def reloaded(model, path):
     return qf.load(path)
 
 
-def forge(path, header, payload):
+def forge(path, header, payload, version=1):
     """Write a file whose checksum is right, as a faulty program might."""
     body = (header if isinstance(header, bytes) else json.dumps(header).encode()) + b"\n" + payload
-    path.write_bytes(f"quorumfit model 1\nsha256 {sha256(body).hexdigest()}\n".encode() + body)
+    path.write_bytes(
+        f"quorumfit model {version}\nsha256 {sha256(body).hexdigest()}\n".encode() + body
+    )
 
 
-def parts(kind):
-    _, _, text, payload = (VERSION_1 / f"{kind}.qf").read_bytes().split(b"\n", 3)
+def saved(kind, version):
+    return VERSION_1.with_name(f"v{version}") / f"{kind}.qf"
+
+
+def parts(kind, version):
+    _, _, text, payload = saved(kind, version).read_bytes().split(b"\n", 3)
     return json.loads(text), payload
 
 
@@ -77,13 +86,49 @@ def test_files_of_every_version_still_give_their_answers(version, kind, path):
             assert_allclose(values, expected[kind][name], rtol=1e-9, atol=1e-12)
 
 
-@pytest.mark.parametrize("kind", ["regression", "pca", "covariance"])
+def test_the_present_files_hold_every_part_of_a_linear_fit():
+    regression, classifier = (parts(kind, VERSION)[0]["fit"] for kind in ("regression", "logistic"))
+    assert regression["responses"][0]["noise"]["scales"]["shape"][0] > 1
+    assert regression["quantiles"]
+    assert classifier["responses"][0]["noise"]["label_noise"]
+    for kind in ("regression", "logistic"):
+        leverage = kind_of(qf.load(saved(kind, VERSION))).record.fit.leverage
+        assert np.isfinite(leverage.cell_cutoffs).any()
+
+
+@pytest.mark.parametrize("kind", METHODS)
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_old_file_keeps_its_shards_and_its_notes(version, kind, path):
+    header, payload = parts(kind, version)
+    header["shards"][0] |= {"status": "failed", "reason": "KeyError: 'a' (vote round)"}
+    header["notes"] = ["1 of 3 shards failed: 0 (KeyError: 'a' (vote round))."]
+    forge(path, header, payload, version)
+    model = qf.load(path)
+    assert model.shards_.to_dict("records") == header["shards"]
+    assert (list(model.shards_.index), model.notes_) == (header["labels"], header["notes"])
+
+
+@pytest.mark.parametrize("kind", ["regression", "logistic"])
+def test_an_old_linear_model_goes_on_learning_with_the_weight_of_its_rows(kind):
+    model, rng = qf.load(saved(kind, 2)), np.random.default_rng(1)
+    batch = pd.DataFrame({"u": rng.normal(0, 1, 600), "v": rng.normal(0, 2, 600)})
+    batch.insert(1, "site", rng.choice(["north", "south", "west"], 600))
+    y = 1 + 2 * batch.u - batch.v + (batch.site == "west") + rng.standard_normal(600)
+    y = y if kind == "regression" else np.array(["low", "mid", "high"])[np.digitize(y, [0, 3])]
+    coef, errors = model.coef_, model.stderr_
+    model.partial_fit(batch, y)
+    assert list(model.shards_.status) == ["ok", "ok"]
+    assert (np.abs(model.coef_ - coef) < 3 * errors).all()
+    assert np.median(model.stderr_ / errors) == pytest.approx(0.5**0.5, rel=0.2)
+
+
+@pytest.mark.parametrize("kind", METHODS)
 def test_a_loaded_model_goes_on_learning_as_the_original_does(models, kind, path):
     pair = pickle.loads(pickle.dumps(models[kind])), reloaded(models[kind], path)
     batch = make_table(900)
     for model in pair:
-        model.partial_fit(batch, batch.y if kind == "regression" else None)
-    assert pair[1].n_rows_ == 1_500
+        model.partial_fit(batch, {"regression": batch.y, "logistic": batch.grade}.get(kind))
+    assert pair[1].n_rows_ == len(TABLE) + 900
     assert answers(kind, reloaded(pair[1], path), TABLE) == answers(kind, pair[0], TABLE)
 
 
@@ -159,6 +204,30 @@ def test_what_cannot_be_saved_is_refused_and_the_old_file_stays(path):
     assert [file.read_text() for file in path.parent.iterdir()] == ["earlier"]
 
 
+def test_no_message_of_an_error_is_saved(path, tmp_path_factory, monkeypatch):
+    def leak(compute, shard, turn):
+        if shard == 0 and turn in (2, 3):  # One round, and its retry.
+            raise ValueError("cannot parse 'Ann,52000' in /private/pay.csv")
+        return compute()
+
+    with monkeypatch.context() as patch:
+        sabotage(patch, leak)
+        model = qf.RobustRegression(n_shards=3).fit(*line(300))
+    assert "Ann" in model.shards_.reason[0]
+    assert reloaded(model, path).shards_.reason[0] == "recovered after: ValueError (propose round)"
+    assert b"Ann" not in path.read_bytes()
+
+    folder = tmp_path_factory.mktemp("parts")
+    for at in range(3):
+        TABLE[["u", "y"]][at::3].to_parquet(folder / f"{at}.parquet")
+    (folder / "1.parquet").write_bytes(b"PAR1")
+    model = qf.RobustRegression().fit(folder, "y")
+    reason = model.shards_.reason["1.parquet"]
+    loaded = reloaded(reloaded(model, path), path)
+    assert re.fullmatch(r"an error \(\w+ round\)", kept := loaded.shards_.reason["1.parquet"])
+    assert loaded.notes_ == [note.replace(reason, kept) for note in model.notes_] != model.notes_
+
+
 def test_the_engine_and_a_generator_stay_behind(path):
     model = qf.RobustRegression(engine=2, random_state=np.random.default_rng(0)).fit(*line(100))
     loaded = reloaded(model, path)
@@ -188,40 +257,81 @@ def test_a_newer_or_foreign_file_is_named_as_such(content, cause, path):
         qf.load(path)
 
 
+OLD_FORGERIES = [
+    ("regression", "kind", "os.system"),
+    ("regression", "kind", "pca"),
+    ("regression", "parameters.engine", 10**6),
+    ("regression", "parameters.fusion", "best"),
+    ("regression", "fit.center.shape", [10**12]),
+    ("regression", "fit.center.shape", [-1]),
+    ("regression", "fit.center.shape", [1, 2]),
+    ("regression", "fit.center.dtype", "object"),
+    ("regression", "fit.scale", 10**400),
+    ("regression", "schema.features.0.name", {"list": []}),
+    ("regression", "schema.features.1.levels", ["north"]),
+    ("regression", "schema.targets", []),
+    ("regression", "shards.0.status", "\ud800"),
+    ("regression", "labels.0", {"period": [1, "never"]}),
+    ("regression", "counts.n_rows", 0),
+    ("pca", "fit.space.n_components", 4),
+    ("pca", "schema.features", [{"name": "u", "kind": "number", "levels": []}]),
+    ("covariance", "labels", []),
+    ("logistic", "schema.targets.0.levels", [0, 1]),
+]
+FORGERIES = [
+    ("regression", "kind", "logistic"),
+    ("logistic", "kind", "regression"),
+    ("pca", "kind", "covariance"),
+    ("pca", "kind", "regression"),
+    ("regression", "fit.unheard_of", 1),
+    ("regression", "fit.scale", "wide"),
+    ("regression", "fit.scaling.center", [0.0, 0.0]),
+    ("regression", "fit.predictors.0.estimate.dtype", "int64"),
+    ("regression", "fit.responses", []),
+    ("regression", "fit.responses.0.noise.family", "os.system"),
+    ("regression", "fit.shard_estimates.shape", [1, 3, 6]),
+    ("regression", "counts.n_rounds", -1),
+    ("regression", "shards", []),
+    ("logistic", "schema.targets.0.levels", [0, 1]),
+    ("logistic", "schema.features.1.levels", ["north", "north", "west"]),
+    ("pca", "fit.n_components", 3),
+]
+
+
+def arrays(node):
+    if isinstance(node, dict) and "dtype" in node:
+        yield node
+    elif isinstance(node, dict | list):
+        for item in node.values() if isinstance(node, dict) else node:
+            yield from arrays(item)
+
+
+@pytest.mark.parametrize("kind", METHODS)
+def test_the_shape_of_every_array_is_checked(kind, path):
+    header, payload = parts(kind, VERSION)
+    assert len(list(arrays(header))) > 10
+    for array in arrays(header):
+        array["shape"].append(1)
+        forge(path, header, payload, VERSION)
+        with pytest.raises(ModelFileError, match="damaged"):
+            qf.load(path)
+        array["shape"].pop()
+
+
 @pytest.mark.parametrize(
-    ("kind", "keys", "value"),
-    [
-        ("regression", "kind", "os.system"),
-        ("regression", "kind", "pca"),
-        ("regression", "parameters.engine", 10**6),
-        ("regression", "parameters.fusion", "best"),
-        ("regression", "fit.center.shape", [10**12]),
-        ("regression", "fit.center.shape", [-1]),
-        ("regression", "fit.center.shape", [1, 2]),
-        ("regression", "fit.center.dtype", "object"),
-        ("regression", "fit.scale", 10**400),
-        ("regression", "schema.features.0.name", {"list": []}),
-        ("regression", "schema.features.1.levels", ["north"]),
-        ("regression", "schema.targets", []),
-        ("regression", "shards.0.status", "\ud800"),
-        ("regression", "labels.0", {"period": [1, "never"]}),
-        ("regression", "counts.n_rows", 0),
-        ("pca", "fit.space.n_components", 4),
-        ("pca", "schema.features", [{"name": "u", "kind": "number", "levels": []}]),
-        ("covariance", "labels", []),
-        ("logistic", "schema.targets.0.levels", [0, 1]),
-    ],
+    ("version", "kind", "keys", "value"),
+    [*((1, *case) for case in OLD_FORGERIES), *((VERSION, *case) for case in FORGERIES)],
 )
-def test_a_file_that_contradicts_itself_is_refused_cheaply(kind, keys, value, path):
-    header, payload = parts(kind)
-    forge(path, header, payload)
+def test_a_file_that_contradicts_itself_is_refused_cheaply(version, kind, keys, value, path):
+    header, payload = parts(kind, version)
+    forge(path, header, payload, version)
     qf.load(path)
     *parents, last = (int(key) if key.isdigit() else key for key in keys.split("."))
     node = header
     for key in parents:
         node = node[key]
     node[last] = value
-    forge(path, header, payload)
+    forge(path, header, payload, version)
     tracemalloc.start()
     with pytest.raises(ModelFileError, match="damaged"):
         qf.load(path)
