@@ -142,7 +142,7 @@ class Response(Record, frozen=True):
     """One target in standardised units: what scores its rows, and what a stream goes on from."""
 
     coefficients: Array  # one row, or one for each class against the first
-    slope_covariance: Array  # of the numeric terms, summed over those rows
+    slope_root: Array  # times its transpose, the numeric terms' covariance, summed over those rows
     information: Array  # Fisher's, of the flattened coefficients, without the ridge
     ridge: Array  # on each term
     noise: Residuals | Labels
@@ -155,18 +155,18 @@ class Response(Record, frozen=True):
             if isinstance(weighting, LabelWeighting)
             else Residuals.of(estimate.family, weighting)
         )
-        return cls(estimate.thetas, estimate.slope_covariance, information, ridge, noise)
+        return cls(estimate.thetas, estimate.slope_errors, information, ridge, noise)
 
     def restored(self, column: int) -> Estimate:
         family, weighting, extras = self.noise.restored()
         parameters = np.append(self.coefficients, extras)
-        return Estimate(column, family, parameters, weighting, self.slope_covariance)
+        return Estimate(column, family, parameters, weighting, self.slope_root)
 
     def check(self, target: Column, w: int, t: int) -> None:
         self.noise.check(target, t)
-        k = max(len(target.levels) - 1, 1)
+        k, rank = max(len(target.levels) - 1, 1), self.slope_root.shape[-1]
         self.require_shapes(
-            coefficients=(k, t), slope_covariance=(w, w), information=(k * t, k * t), ridge=(t,)
+            coefficients=(k, t), slope_root=(w, rank), information=(k * t, k * t), ridge=(t,)
         )
 
 

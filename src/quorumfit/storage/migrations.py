@@ -74,7 +74,7 @@ def _regression(stored: _Entries) -> _Entries:
     }
     response = {
         "coefficients": slopes[None] / unit,
-        "slope_covariance": np.nan_to_num(linear["covariance"][:width, :width]),
+        "slope_root": _root(linear["covariance"][:width, :width]),
         "information": fit["information"],
         "ridge": ridge,
         "noise": noise,
@@ -119,7 +119,7 @@ def _classifier(stored: _Entries) -> _Entries:
         responses.append(
             {
                 "coefficients": thetas,
-                "slope_covariance": covariance[:width, :width] * k,
+                "slope_root": _root(covariance[:width, :width] * k),
                 "information": information,
                 "ridge": np.zeros(len(covariance)),  # The information includes it.
                 "noise": noise,
@@ -146,6 +146,11 @@ def _information(covariance: Floats, logit: _Entries, width: int, n_levels: list
         for baseline in span.start + np.flatnonzero(~free[span] & logit["seen"][span]):
             design[baseline] = design[0] - free[span] @ design[span]
     return design @ np.linalg.pinv(covariance, hermitian=True) @ design.T
+
+
+def _root(covariance: Floats) -> Floats:
+    variances, axes = np.linalg.eigh(np.nan_to_num(covariance))
+    return axes * np.sqrt(variances.clip(0))
 
 
 def _coefficients(linear: _Entries) -> _Entries:

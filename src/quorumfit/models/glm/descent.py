@@ -27,8 +27,8 @@ from quorumfit.models.robust.residuals import strata_of
 from quorumfit.numerics.anderson import Anderson
 from quorumfit.numerics.quantiles import pooled_sketches, weighted_median
 
-#: From this round on a rejected shard stays so, or one on the border could flip for ever.
-_LAST_VERDICT = 6
+#: A shard that is rejected this many times stays so, or one on the border could flip for ever.
+_MOST_REJECTIONS = 4
 #: A weighting is replaced only if that moves the fit by this many standard errors. The bar doubles
 #: with each replacement, so the objective is soon fixed for good.
 _WORTH_RETUNING = 0.03
@@ -116,7 +116,7 @@ class Descent:
         ]
         self.kept, self.offsets = np.ones(n_shards, dtype=bool), np.zeros(n_shards)
         self._age = np.full(n_shards, np.inf)  # rounds since each shard's last usable reply
-        self._n_verdicts = self._n_retunings = 0
+        self._n_rejections, self._n_retunings = np.zeros(n_shards), 0
         self.size = self.remaining = np.inf  # of the last step and the next, in standard errors
         self.wants_information = True
 
@@ -134,7 +134,7 @@ class Descent:
         for target in self.targets:
             family, ridge = target.estimate.family, target.equations.ridge
             target.restart(NormalEquations(self._problem.design, family, ridge, basis))
-        self._age[:], self._n_verdicts, self._n_retunings = np.inf, 0, 0
+        self._age[:], self._n_rejections[:], self._n_retunings = np.inf, 0, 0
         self.size = self.remaining = np.inf
         self.wants_information = True
 
@@ -181,23 +181,21 @@ class Descent:
             sound = 2 * first.each(lambda sums: weighting.n_fitting(sums.table)) > sizes.n_rows
         else:
             views, (sound, is_reversed) = self._views_of_labels(), self._follow_the_fit()
-        if self.has_long_tails:
-            views = [replace(view, variances=view.variances * P.get("H", 3)) for view in views]
         weights = sizes.credited * self.heard
-        kept, self.offsets = agreeing(views, weights, sound, self.kept, sizes.fraction == 1)
+        kept, self.offsets = agreeing(views, weights, sound, self.kept, sizes.fraction == 1 and not self.has_long_tails, 4.0 if settings.is_numeric or not self.has_long_tails else P.get('H', 12))
         if not settings.is_numeric:
             kept = kept & ~is_reversed
             kept |= self._loses_a_class(kept)
-        self._n_verdicts += 1
-        if self._n_verdicts >= _LAST_VERDICT and (kept & self.kept & self.heard).any():
-            kept &= self.kept
+        self._n_rejections += self.kept & ~kept & self.heard
+        if (kept & self.heard & (self._n_rejections < _MOST_REJECTIONS)).any():
+            kept = kept & (self._n_rejections < _MOST_REJECTIONS)
         kept = np.where(self.heard, kept, self.kept)
         self.kept = kept if (kept & self.heard).any() else np.ones(len(kept), dtype=bool)
 
     def _views_of_labels(self) -> list[View]:
         whole = [target.quadratics for target in self.targets]
         along = [t.quadratics.along_the_fit(t.estimate.parameters) for t in self.targets]
-        sizes = np.sum([one.informations[:, 0, 0] for one in whole], axis=0)
+        sizes = np.sum([np.einsum("kii->k", one.informations[:, :-1, :-1]) for one in along], axis=0)
         return [View(along, sizes, np.ones(len(sizes)), P.get("X", 1.5)), View(whole, sizes, np.ones(len(sizes)), P.get("Y", 3))]
 
     @staticmethod
@@ -213,7 +211,7 @@ class Descent:
         expected, loudest = (np.where(one > 0, one, 1.0) for one in (expected, loudest))
         views = []
         for model, squares, n, usual, most, far in (
-            (along, sums[:, 2, 2], weights, 1.0, 1.0, P.get("X", 1.2)),
+            (along, sums[:, 2, 2], weights, 1.0, 1.0, P.get("X", 1.0)),
             (whole, target.each(lambda s: s.squares), whole.informations[:, 0, 0], expected, loudest, P.get("Y", 2)),
         ):
             left = np.maximum(squares - model.statistics(model.steps), 0)
@@ -221,7 +219,7 @@ class Descent:
             observed = left / np.maximum(n * spare, 1e-300)
             ratio = max(float(weighted_median(observed / usual, sizes.credited * (n > 0) + 1e-300)), P.get("M", 0.5))
             # A noisy site pulls harder by chance, and is not for that reason wrong.
-            views.append(View([model], n * usual, np.maximum(most * ratio, observed), far))
+            views.append(View([model], n * usual, np.clip(observed, most * ratio, P.get('O', 2) * most * ratio), far))
         return views
 
     def _follow_the_fit(self) -> tuple[Flags, Flags]:
@@ -235,7 +233,7 @@ class Descent:
         sound = scores >= -2
         usual = covariances[sound].sum() / (variances[sound].sum() + 1e-300) * np.sqrt(variances)
         # The log likelihood ratio of slopes that are the usual ones reversed.
-        return sound, (scores < -1.5) & (-2 * scores * usual > P.get("V", 6))
+        return sound, (scores < -1.5) & (-2 * scores * usual > P.get("V", 4))
 
     def _loses_a_class(self, kept: Flags) -> bool:
         """Shards of rows that were sorted by class all differ, and none of them can be spared."""

@@ -163,7 +163,7 @@ class View:
 
 
 def agreeing(
-    views: Sequence[View], weights: Floats, sound: Flags, before: Flags, seeks_bloc: bool
+    views: Sequence[View], weights: Floats, sound: Flags, before: Flags, seeks_bloc: bool, slack: float = 4.0
 ) -> tuple[Flags, Floats]:
     """Return the shards that agree in every view, and each one's offset in noise scales.
 
@@ -190,8 +190,8 @@ def agreeing(
 
     sound = sound if (weights * sound).any() else weights > 0
     kept = passing(np.ones(len(weights), dtype=bool), None)
-    clear = passing(kept, P.get("C", 4.0))
-    strict = passing(clear, 1.0)
+    clear = passing(kept, slack)
+    strict = passing(clear, 1.0) if seeks_bloc else clear
     for view in views if seeks_bloc and len(weights) >= 8 else ():
         for one in view.models:
             voters = strict & (view.sizes > 5 * view.dof * view.variances)
