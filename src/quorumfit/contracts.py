@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar
+from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -188,6 +188,11 @@ class Model(Protocol[Fit]):
 
     def conclude(self, audits: Answers[Any]) -> Outcome[Fit]:
         """Return the fit in the user's units."""
+
+
+@runtime_checkable
+class CheckedModel(Model[Fit], Protocol[Fit]):
+    """A model whose outcome has a `Check`, and which can go on if the fit is not yet good."""
 
     def resume(self) -> Question[Any] | None:
         """Ask for more sums, if the audit showed that the estimate had not settled after all."""

@@ -46,7 +46,7 @@ class Sampler:
         frame = Frame.identity(self.layout.n_numbers, self.layout.n_targets)
         block, chunk, picks, density = self._draw(shard, frame)
         rows = block.rows if picks is None else block.rows[picks]
-        cells = np.concatenate([block.numbers[rows], block.targets[rows]], axis=1)
+        cells: Any = np.concatenate([block.numbers[rows], block.targets[rows]], axis=1)
         return cells, density, 1.0 if picks is None else row_weight(chunk.weights)
 
     def draw_weighted(self, shard: Shard, frame: Frame) -> Chunk:

@@ -8,7 +8,13 @@ from quorumfit.contracts import Answers, Floats, Shard, TooFewRows
 from quorumfit.models.frame import Frame
 from quorumfit.models.sampling import Sampler, credited
 from quorumfit.models.screens import require, require_finite
-from quorumfit.numerics.quantiles import NORMAL_MAD, middle, pooled_sketches, sketch, weighted_median
+from quorumfit.numerics.quantiles import (
+    NORMAL_MAD,
+    middle,
+    pooled_sketches,
+    sketch,
+    weighted_median,
+)
 
 _TINY = float(np.finfo(np.float64).tiny) * 1e8  # Keeps the reciprocal of a scale finite.
 _ROUNDING = 4 * float(np.finfo(np.float64).eps)

@@ -1,7 +1,5 @@
 """Finds each row's wildest cell."""
 
-import numpy as np
-
 from quorumfit.contracts import Floats, Ints
 from quorumfit.numerics.compiling import kernel
 from quorumfit.numerics.standardize import FAST_MATH
@@ -21,7 +19,8 @@ def find_far_cells(
 ) -> None:
     """Set each row's column that is farthest past its limit, and by what ratio.
 
-    A row without one is `IN_A_TAIL` if it has a cell past `tail`, and else `NEAR`.
+    A row without one is `IN_A_TAIL` if it has a cell past `tail`, and else `NEAR`. Columns
+    are numbered without z's leading ones, whose limit is infinite.
     """
     least = tail
     for limit in limits:
@@ -29,12 +28,13 @@ def find_far_cells(
     for i in range(len(z)):
         columns[i], excess[i] = NEAR, 1.0
         if leverage[i] > least * least:
-            n_far = 0  # A count vectorises, where a maximum would not.
+            n_past = n_in_tails = 0  # Counts vectorise, where a maximum would not.
             for j in range(len(middle)):
-                n_far += abs(z[i, j] - middle[j]) > least
-            for j in range(len(limits) if n_far else 0):
-                offset = abs(z[i, j + 1] - middle[j + 1])
+                offset = abs(z[i, j] - middle[j])
+                n_past += offset > limits[j]
+                n_in_tails += offset > tail
+            columns[i] = IN_A_TAIL if n_in_tails else NEAR
+            for j in range(len(middle) if n_past else 0):
+                offset = abs(z[i, j] - middle[j])
                 if offset > excess[i] * limits[j]:
-                    columns[i], excess[i] = j, offset / limits[j]
-                elif offset > tail and columns[i] == NEAR:
-                    columns[i] = IN_A_TAIL
+                    columns[i], excess[i] = j - 1, offset / limits[j]

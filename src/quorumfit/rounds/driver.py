@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from quorumfit.contracts import Check, Fit, Model, Outcome, Panel, Question
+from quorumfit.contracts import Check, CheckedModel, Fit, Model, Outcome, Panel, Question
 
 #: Fits settle in a handful of rounds; only small, awkward data comes near this.
 MAX_REFINEMENTS = 200
@@ -25,7 +25,9 @@ def fit_by_quorum(
     ballots = panel.ask(model.nominate(proposals), "vote")
     first = outcome = _refined(model, panel, model.elect(ballots), with_mask)
     for _ in range(_MOST_STARTS - 1):
-        if not _flaw(outcome.check) or (question := model.start_anew()) is None:
+        if not _flaw(outcome.check) or not isinstance(model, CheckedModel):
+            break
+        if (question := model.start_anew()) is None:
             break
         outcome = _refined(model, panel, question, with_mask)
     return _with_flaw(first) if _flaw(outcome.check) else outcome
@@ -40,7 +42,7 @@ def _refined(
             question = model.refine(panel.ask(question, "refine"))
             continue
         outcome = model.conclude(panel.ask(model.audit(with_mask), "audit"))
-        if outcome.check is None or (question := model.resume()) is None:
+        if not isinstance(model, CheckedModel) or (question := model.resume()) is None:
             return outcome
     outcome = model.conclude(panel.ask(model.audit(with_mask), "audit"))
     note = (

@@ -4,11 +4,11 @@ The near rows predict how far the group's targets should follow it out. Its own 
 monotone in that distance, shows whether it follows by about as much.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from quorumfit.contracts import Flags, Floats
+from quorumfit.contracts import Flags, Floats, Ints
 from quorumfit.models.frame import Chunk
 from quorumfit.models.glm.estimate import ERRORS, Estimate, Judged, some
 from quorumfit.models.robust.leverage import FarRows
@@ -18,9 +18,12 @@ from quorumfit.models.robust.leverage import FarRows
 _LEAST_GAIN, _MOST_GAIN = 0.4, 2.5
 #: A little less, so that one row whose score is clipped at those errors can be significant.
 _SIGNIFICANT = 2.7
+#: A group lies to one side if this share of its rows do.
 _ONE_SIDED = 0.8
 #: A difference of this many scales, or log odds, does not matter.
 _NEGLIGIBLE = 0.25
+#: So many rows of a group settle the matter, and a shard weighs no further chunk for it.
+_ENOUGH = 1_000
 
 
 @dataclass(frozen=True)
@@ -52,37 +55,70 @@ class Evidence:
         follows = (np.abs(unmoved) > 1) & (np.abs(self.scores[0]) > self.variances[0])
         is_one_sided = self.signs.max(axis=0) > _ONE_SIDED * self.signs.sum(axis=0)
         is_wild = np.arange(len(follows)) < n_wild
-        passes = np.where(is_wild, agrees & follows, agrees | (roughly & is_one_sided & (not is_normal)))
+        passes = np.where(
+            is_wild, agrees & follows, agrees | (roughly & is_one_sided & (not is_normal))
+        )
         return passes & self.signs.any(axis=0)
 
 
-def weigh_evidence(
-    estimate: Estimate, judged: Judged, chunk: Chunk, far: FarRows, n_groups: int
-) -> tuple[Evidence, Flags]:
-    """Return the evidence of a chunk's far rows, and which of them follow by a plausible amount."""
-    family, shifts, doubt = estimate.family, estimate.shifts(far.outward), estimate.margins(chunk, far.rows, far.mean)
-    base, weights = some(judged.rows, far.rows).moved(-shifts), chunk.weights[far.rows]
+class EvidenceSum:
+    """Adds up one shard's `Evidence`. With groups `entering`, every row is weighed."""
+
+    def __init__(self, estimate: Estimate, n_groups: int, entering: Flags | None) -> None:
+        self._estimate, self._n_groups, self._entering = estimate, n_groups, entering
+        self._n_weighed = np.zeros(n_groups, np.intp)
+        self.total: Evidence | None = None
+
+    def add(self, chunk: Chunk, far: FarRows, judged: Judged) -> Ints:
+        """Add a chunk's far rows. Return the entering ones that follow by a plausible amount."""
+        weights, rows, entering = chunk.weights[far.rows], far.rows[:0], self._entering
+
+        def by_group(values: Floats) -> Floats:
+            return np.array(
+                [np.bincount(far.groups, weights * one, self._n_groups) for one in values]
+            )
+
+        totals = by_group(self._estimate.family.statistics(judged.rows.y[far.rows]))
+        if (
+            self.total is None
+            or entering is not None
+            or self._n_weighed[far.groups].min() < _ENOUGH
+        ):
+            scores, variances, signs = _row_evidence(self._estimate, judged, chunk, far)
+            own = Evidence(by_group(scores), by_group(variances), by_group(signs), totals)
+            self.total = own if self.total is None else self.total + own
+            self._n_weighed += np.bincount(far.groups, minlength=self._n_groups)
+            if entering is not None:
+                rows = far.rows[entering[far.groups] & (scores[1] > -ERRORS) & (scores[2] < ERRORS)]
+        else:
+            self.total = replace(self.total, totals=self.total.totals + totals)
+        return rows
+
+
+def _row_evidence(
+    estimate: Estimate, judged: Judged, chunk: Chunk, far: FarRows
+) -> tuple[Floats, Floats, Floats]:
+    """Return each far row's share of the scores, variances and signs of `Evidence`."""
+    family, weighting, shifts = estimate.family, estimate.weighting, estimate.shifts(far.outward)
+    base, doubt = (
+        some(judged.rows, far.rows).moved(-shifts),
+        estimate.margins(chunk, far.rows, far.mean),
+    )
     lengths = np.sqrt(np.square(shifts).sum(axis=0))
     outwards = np.where(lengths > 0, shifts / np.maximum(lengths, 1e-300), 1.0)
-    distances, scales = [np.zeros(len(weights))], estimate.weighting.scales(base)
-    for tolerance in (_NEGLIGIBLE, estimate.weighting.tolerance):
+    distances, scales = [np.zeros(len(lengths))], weighting.scales(base)
+    for tolerance in (_NEGLIGIBLE, weighting.tolerance):
         distances.append(np.minimum(_LEAST_GAIN * lengths, lengths - doubt - tolerance * scales))
         distances.append(np.maximum(_MOST_GAIN * lengths, lengths + doubt + tolerance * scales))
-    scores, information = np.empty((2, len(distances), len(weights)))
+    scores, information = np.empty((2, len(distances), len(lengths)))
     for at, distance in enumerate(distances):
         moved = base.moved(distance * outwards)
         likelihood = family.likelihood(moved.y, moved.eta, moved.extras)
         along = (likelihood.scores[: len(outwards)] * outwards).sum(axis=0)
         information[at] = sum(likelihood.curvature(d, d) * u**2 for d, u in enumerate(outwards))
         bound = np.maximum(ERRORS * np.sqrt(information[at]), 1)
-        scores[at] = (along / estimate.weighting.scales(moved)).clip(-bound, bound)
-
-    def by_group(values: Floats) -> Floats:
-        return np.array([np.bincount(far.groups, weights * one, n_groups) for one in values])
-
-    signs = np.array([shifts[0] < 0, shifts[0] >= 0])
-    evidence = Evidence(*map(by_group, (scores, information, signs, family.statistics(base.y))))
-    return evidence, (scores[1] > -ERRORS) & (scores[2] < ERRORS)
+        scores[at] = (along / weighting.scales(moved)).clip(-bound, bound)
+    return scores, information, np.array([shifts[0] < 0, shifts[0] >= 0])
 
 
 def holds_a_class(far_totals: Floats, near_totals: Floats, max_outliers: float) -> Flags:

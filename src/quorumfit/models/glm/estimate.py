@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quorumfit.contracts import Flags, Floats, Ints
+from quorumfit.contracts import Floats, Ints
 from quorumfit.models.design import Design
 from quorumfit.models.frame import Chunk
 from quorumfit.models.glm.family import Family
 from quorumfit.models.glm.weighting import Rows, Weighting
 from quorumfit.models.robust.leverage import FarRows
-
 
 #: A prediction is uncertain by this many of its standard errors.
 ERRORS = 3.0
@@ -49,7 +48,9 @@ class Estimate:
 
     def rows(self, design: Design, chunk: Chunk) -> Rows:
         eta, ratios = design.matvec(chunk, self.thetas), self.weighting.level_ratios(design, chunk)
-        return Rows(self.family, chunk.targets[:, self.column :], eta, self.extras, chunk.leverage, ratios)
+        return Rows(
+            self.family, chunk.targets[:, self.column :], eta, self.extras, chunk.leverage, ratios
+        )
 
     def shifts(self, outward: Floats) -> Floats:
         """Return what each far row's predictors owe to the part of it that lies far out."""
@@ -78,7 +79,9 @@ class Estimate:
         if len(far.tail_rows) and (is_normal or weighting.judges_long_tails):
             there = some(rows, far.tail_rows)
             margins = self.margins(chunk, far.tail_rows, far.mean)
-            doubts = weighting.doubts(there, there.moved(-self.shifts(far.tail_outward)), margins * (not is_normal))
+            doubts = weighting.doubts(
+                there, there.moved(-self.shifts(far.tail_outward)), margins * (not is_normal)
+            )
             left_out = np.append(left_out, far.tail_rows[doubts > 1])
             excess, allowed = np.append(excess, doubts[doubts > 1]), scales.copy()
             allowed[far.tail_rows] += margins / weighting.cutoff
@@ -95,4 +98,6 @@ class Estimate:
 
 def some(rows: Rows, chosen: Ints) -> Rows:
     ratios = None if rows.ratios is None else rows.ratios[chosen]
-    return Rows(rows.family, rows.y[chosen], rows.eta[:, chosen], rows.extras, rows.leverage[chosen], ratios)
+    return Rows(
+        rows.family, rows.y[chosen], rows.eta[:, chosen], rows.extras, rows.leverage[chosen], ratios
+    )

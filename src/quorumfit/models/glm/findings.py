@@ -6,45 +6,69 @@ import numpy as np
 
 from quorumfit.contracts import Flags, Floats, Ints, Tally
 from quorumfit.models.glm.fit import GlmFit
+from quorumfit.models.glm.weighting import ResidualWeighting
 
 #: A difference between two fits is worth a mention from this many scales.
 _NOTICEABLE = 0.3
+#: A simple account of a shard's own fit must leave less than this share of its difference.
+_UNEXPLAINED = 0.25
 
 
 class Profiles:
-    """The mean and spread of each term on each shard, by which differences of fit are weighed."""
+    """The mean products of the terms on each shard, by which differences of fit are weighed."""
 
-    def __init__(self, n_shards: int, shards: Ints, grams: Floats) -> None:
-        self._means, self._spreads = np.zeros((2, n_shards, grams.shape[1]))
-        shares = np.maximum(grams[:, :1, 0], 1e-300)
-        self._means[shards] = means = grams[:, 0] / shares
-        self._spreads[shards] = np.sqrt((np.einsum("kii->ki", grams) / shares - means**2).clip(0))
+    def __init__(self, shards: Ints, grams: Floats) -> None:
+        self._grams = dict(zip(shards.tolist(), grams, strict=True))
 
     def reasons(
-        self, tallies: Mapping[int, Tally], kept: Flags, offsets: Floats, fit: GlmFit, names: list[str]
+        self, tallies: Mapping[int, Tally], kept: Flags, fit: GlmFit, names: list[str]
     ) -> dict[int, str]:
-        """Say of each rejected shard why, and on which coefficient it disagrees."""
+        """Say of each rejected shard why, and how its own fit differs, in the user's units."""
         reasons = {}
         for shard, tally in tallies.items():
             if 2 * tally.n_outliers > tally.n_rows and len(kept) > 1:
-                reasons[shard] = f"{tally.n_outliers / tally.n_rows:.0%} of its rows are outliers"
+                share = f"{tally.n_outliers / tally.n_rows:.0%} of its rows are outliers"
+                reasons[shard] = "; ".join(filter(None, [share, self._how(shard, fit, names)]))
             elif not kept[shard]:
-                reasons[shard] = f"it pulls the fit {offsets[shard]:.2g} scales away"
-        return {shard: text + self._disagreement(shard, fit, names) for shard, text in reasons.items()}
+                reasons[shard] = (
+                    self._how(shard, fit, names) or "its rows favour other coefficients"
+                )
+        return reasons
 
-    def _disagreement(self, shard: int, fit: GlmFit, names: list[str]) -> str:
-        """Return a clause on the coefficient in which a shard's own fit differs most, if any."""
-        if len(fit.predictors) > 1:
+    def _how(self, shard: int, fit: GlmFit, names: list[str]) -> str:
+        """Return the simplest account of how a shard's own fit differs, if there is one."""
+        if len(fit.predictors) > 1 or not np.isfinite(fit.shard_thetas[shard]).all():
             return ""
         (predictor,), (own,) = fit.predictors, fit.shard_thetas[shard]
-        gaps = np.abs(own - predictor.theta) * self._spreads[shard] * predictor.estimable
-        offset, noticeable = (own - predictor.theta) @ self._means[shard], _NOTICEABLE * fit.scale
+        gram = self._grams[shard] / max(self._grams[shard][0, 0], 1e-300)
+        theta, constant = predictor.theta, np.eye(1, len(own))[0]
+
+        def size(change: Floats) -> float:
+            return float(np.sqrt(max(change @ gram @ change, 0)))
+
+        if not size(own - theta) > _NOTICEABLE * fit.scale:
+            return ""
+        offset, level = (own - theta) @ gram[0], own @ gram[0]
+        ratio = own @ gram @ theta / max(size(theta) ** 2, 1e-300)
+        shift = f"{abs(offset):.3g} {'above' if offset > 0 else 'below'} the others'"
+        accounts = {f"its log odds are {shift}": theta + offset * constant}
+        if isinstance(fit.estimates[0].weighting, ResidualWeighting):
+            accounts = {
+                f"its target stays near {level:.4g}": level * constant,
+                f"its target is {shift}": theta + offset * constant,
+                f"its target is {ratio:.3g} times the others'": ratio * theta,
+            }
+        best = min(
+            accounts, key=lambda text: round(size(own - accounts[text]) / size(own - theta), 6)
+        )
+        gaps = np.abs(own - theta) * np.sqrt((gram.diagonal() - gram[0] ** 2).clip(0))
+        term = int((gaps * predictor.estimable).argmax())
         # A wrong slope shifts the whole shard too, by far more than it tilts it.
-        if gaps.max() > max(noticeable, 0.03 * abs(offset)):
-            term = int(gaps.argmax())
-            theirs, ours = (predictor.coefficients(theta)[term] for theta in (own, predictor.theta))
-            return f"; its own fit has {names[term]} = {theirs:.4g}, not {ours:.4g}"
-        return f"; its own fit is offset by {offset:+.4g}" if abs(offset) > noticeable else ""
+        tolerated = max(_NOTICEABLE * fit.scale, 0.03 * abs(offset), _UNEXPLAINED * gaps[term])
+        if size(own - accounts[best]) < tolerated:
+            return best
+        theirs, ours = (predictor.coefficients(one)[term] for one in (own, theta))
+        return f"its own fit has {names[term]} = {theirs:.4g}, not {ours:.4g}"
 
 
 def degeneracies(fit: GlmFit, names: list[str], n_rows: int, n_off: int) -> list[str]:

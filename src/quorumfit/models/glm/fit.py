@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtri, stdtrit
+from scipy.special import stdtrit
 
 from quorumfit.contracts import Block, Floats, Layout
 from quorumfit.models.design import Design
@@ -74,7 +74,10 @@ class GlmFit:
         pieces = [np.empty(0)]
         for chunk in self.frame.split([block]):
             far = self.limits.far_rows(self.design, chunk)
-            scores = [e.outlier_scores(e.judge(self.design, chunk, far, self.limits.is_normal)) for e in self.estimates]
+            scores = [
+                e.outlier_scores(e.judge(self.design, chunk, far, self.limits.is_normal))
+                for e in self.estimates
+            ]
             pieces.append(np.where(np.isnan(chunk.leverage), np.nan, np.max(scores, axis=0)))
         return np.concatenate(pieces)
 
@@ -95,7 +98,9 @@ class GlmFit:
             scales, shape = variance(fitted), self.noise_shape
             if weighting.log_ratios is not None:
                 unlabelled = replace(block, targets=np.zeros((len(block.numbers), 1)))
-                scales *= np.concatenate([weighting.level_ratios(self.design, c) for c in self.frame.split([unlabelled])])
+                scales *= np.concatenate(
+                    [weighting.level_ratios(self.design, c) for c in self.frame.split([unlabelled])]
+                )
             for side in (-width, width):
                 noise = scales * (side if shape is None else shape.at(side, fitted))
                 margin = np.sqrt(noise**2 + width**2 * variances.clip(0)) - np.abs(noise)

@@ -16,8 +16,10 @@ from quorumfit.models.glm.weighting import LOGITS
 
 #: Twice the log likelihood by which noise must beat a straight line, and every bent one.
 _OVER_STRAIGHT, _OVER_BENT = 40.0, 20.0
+#: The bend must also leave this share of the noise's gain, and more where features have long
+#: tails. These part the benchmarks' real tables from the same ones with flipped labels.
+_LEFT_BY_A_BEND, _LEFT_WITH_TAILS = 0.25, 0.6
 _MOST_STEPS = 40
-DEBUG = {}
 
 
 class Curve(NamedTuple):
@@ -29,18 +31,18 @@ class Curve(NamedTuple):
 
 def shows_noise(tables: Floats, has_long_tails: bool) -> bool:
     """Say whether noise is the one good explanation of these tables, one a class."""
-    straight = sum(_fit(table, [LOGITS], Binomial()).loss for table in tables)
-    DEBUG.clear()
-    if 2 * (straight - sum(map(_saturated, tables))) < _OVER_STRAIGHT:
+    saturated = sum(map(_saturated, tables))
+    straight = 2 * (sum(_fit(table, [LOGITS], Binomial()).loss for table in tables) - saturated)
+    if straight < _OVER_STRAIGHT:
         return False
-    bent = sum(map(_best_bend, tables))
-    if 2 * (bent - sum(map(_saturated, tables))) < _OVER_BENT:
+    if (bent := 2 * (sum(map(_best_bend, tables)) - saturated)) < _OVER_BENT:
         return False
-    noisy = sum(noisy_curve(table).loss for table in tables)
-    DEBUG.update(straight=2*(straight-noisy), bent=2*(bent-noisy), gof=2*(noisy-sum(map(_saturated, tables))), bins=(tables.sum(2)>5).sum())
-    n_bins = np.count_nonzero(tables.all(axis=2))
-    misfit = 2 * (noisy - sum(map(_saturated, tables))) - n_bins - 3 * np.sqrt(2 * n_bins)
-    return misfit < 0.4 * (straight - noisy) and 2 * (straight - noisy) > _OVER_STRAIGHT * len(tables) and 2 * (bent - noisy) > max(_OVER_BENT * len(tables), (1.2 if has_long_tails else 0.5) * (straight - noisy))
+    noisy = 2 * (sum(noisy_curve(table).loss for table in tables) - saturated)
+    gain, n_bins = straight - noisy, np.count_nonzero(tables.all(axis=2))
+    fits = noisy - n_bins - 3 * np.sqrt(2 * n_bins) < gain / 5
+    left = gain * (_LEFT_WITH_TAILS if has_long_tails else _LEFT_BY_A_BEND)
+    is_best = bent - noisy > max(_OVER_BENT * len(tables), left)
+    return bool(fits and gain > _OVER_STRAIGHT * len(tables) and is_best)
 
 
 def noisy_curve(table: Floats) -> Curve:
@@ -56,7 +58,9 @@ def slope_signs(tables: Floats) -> Floats:
     n_rows = np.maximum(rows.sum(axis=2), 1e-300)
     share, offsets = tables[..., 1].sum(axis=2) / n_rows, x - (rows @ x / n_rows)[..., None]
     covariances = (tables[..., 1] * offsets).sum(axis=(1, 2))
-    return np.array([covariances, (share * (1 - share) * (rows * offsets**2).sum(axis=2)).sum(axis=1)])
+    return np.array(
+        [covariances, (share * (1 - share) * (rows * offsets**2).sum(axis=2)).sum(axis=1)]
+    )
 
 
 def _best_bend(table: Floats) -> float:
@@ -92,7 +96,12 @@ def _fit(table: Floats, columns: list[Floats], family: Multinomial) -> Curve:
         gain, best = best.loss - loss, Curve(loss, parameters)
         if gain < 0.02:
             break
-        entries = np.array([[likelihood.curvature(max(a, b), min(a, b)) for b in range(of[-1] + 1)] for a in range(of[-1] + 1)])
+        entries = np.array(
+            [
+                [likelihood.curvature(max(a, b), min(a, b)) for b in range(of[-1] + 1)]
+                for a in range(of[-1] + 1)
+            ]
+        )
         information = np.einsum("an,bn,abn->ab", terms * weights, terms, entries[np.ix_(of, of)])
         score = (likelihood.scores[of] * terms) @ weights
         loose = np.append(np.ones(size, dtype=bool), (parameters[size:] > 0) | (score[size:] > 0))

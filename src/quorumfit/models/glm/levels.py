@@ -31,7 +31,9 @@ def lost_levels(design: Design, terms: Floats) -> Floats:
     middle[: design.width] = design.middle
     sums = terms[:3, at] - terms[:3, :1] * middle[at]
     close, loose, out = np.abs(sums)
-    is_lost = (out > close + loose + 1e-6) | (out + loose > close + 2 * np.sqrt(close + loose + out) + 1e-6)
+    is_lost = (out > close + loose + 1e-6) | (
+        out + loose > close + 2 * np.sqrt(close + loose + out) + 1e-6
+    )
     axes = np.zeros((np.count_nonzero(is_lost), len(design)))
     signs = np.sign(sums[1:, is_lost].sum(axis=0))
     axes[np.arange(len(axes)), at[is_lost]], axes[:, 0] = signs, -signs * middle[at[is_lost]]
@@ -97,5 +99,11 @@ class Recenter:
             weighting = replace(weighting, log_ratios=known + logs @ self.axes)
         # The estimate may have moved since the question was put, and the medians are from there.
         held = np.einsum("at,at->a", self.axes[:, 1:], self.axes[:, 1:])
-        medians -= self.axes[:, 1:] @ (estimate.parameters - self.estimate.parameters)[1:] / held.clip(1e-300)
-        return replace(estimate, parameters=estimate.parameters + medians @ self.axes, weighting=weighting)
+        medians -= (
+            self.axes[:, 1:]
+            @ (estimate.parameters - self.estimate.parameters)[1:]
+            / held.clip(1e-300)
+        )
+        return replace(
+            estimate, parameters=estimate.parameters + medians @ self.axes, weighting=weighting
+        )

@@ -20,15 +20,15 @@ from quorumfit.models.glm.refinement import Refinement
 from quorumfit.models.glm.start import N_FUSED, Opinion, Proposal, Propose, Vote, candidates
 from quorumfit.models.glm.sums import Summarize, Summary
 from quorumfit.models.glm.tuning import STANDARD_TUNING, Tuner
-from quorumfit.models.glm.weighting import LabelWeighting, ResidualWeighting, Weighting
+from quorumfit.models.glm.weighting import LabelWeighting, ResidualWeighting
 from quorumfit.models.robust import vote
 from quorumfit.models.robust.cut import normal_cutoff
-from quorumfit.models.robust.leverage import Limits, agreed_limits
+from quorumfit.models.robust.leverage import Limits
 from quorumfit.models.robust.majority import Majority
 from quorumfit.models.robust.residuals import VarianceFunction, strata_of
+from quorumfit.models.robust.spread import agreed_limits
 from quorumfit.models.sampling import Sampler, credited, sample_size, sample_weights
 from quorumfit.models.survey import Sketch, Survey
-from quorumfit.numerics.histograms import N_BINS
 from quorumfit.numerics.quantiles import pooled_sketches, weighted_median
 
 #: Labels are scored as if at least this share of the rarest class's were given at random.
@@ -57,7 +57,9 @@ class GlmModel:
         frame = self._survey.agree(surveys, centered=settings.fit_intercept)
         frame = frame if settings.family.is_quadratic else frame.with_raw_targets()
         weights, ties = credited(surveys), NO_TIES
-        row_weight = float(weighted_median(np.array([s.row_weight for s in surveys.values]), weights))
+        row_weight = float(
+            weighted_median(np.array([s.row_weight for s in surveys.values]), weights)
+        )
         if settings.is_numeric and settings.screens_leverage:
             sketches = [one.quantiles[:, layout.n_numbers] for one in surveys.values]
             targets, shares = pooled_sketches(sketches, weights)
@@ -65,10 +67,14 @@ class GlmModel:
                 targets = (targets - frame.target_origin[0]) * (1 / frame.target_scale[0])
             ties = Ties.of(targets.clip(-1e30, 1e30), shares)
         design, n_rows = Design.of(layout, frame), float(weights.sum()) / row_weight
-        self._problem = Problem(settings, frame, design, self._survey.sampler, row_weight, n_rows, ties)
+        self._problem = Problem(
+            settings, frame, design, self._survey.sampler, row_weight, n_rows, ties
+        )
         self._alpha = None if settings.alpha is None else settings.alpha / row_weight
         self._ridge = ridge_of(design, frame, self._alpha)
-        return Propose(self._problem, self._ridge, self._n_shards, sample_size(layout, self._n_shards))
+        return Propose(
+            self._problem, self._ridge, self._n_shards, sample_size(layout, self._n_shards)
+        )
 
     def fuse(self, proposals: Answers[Proposal]) -> None:
         estimates, heard = self._read(proposals)
@@ -78,11 +84,15 @@ class GlmModel:
             one = replace(estimates, thetas=own)
             fused.append(one.median() if self._settings.fusion == "median" else one.mean())
         thetas, self._limits = np.concatenate(fused), Limits.none(self._problem.design)
-        if not self._settings.is_numeric:
-            return self._begin([self._label_estimates(thetas)], None)
-        scale = float(weighted_median(np.array([one.scale for one in heard])[able], estimates.weights))
-        weighting = self._trimmed(thetas[0], scale)
-        self._begin([[Estimate(0, self._settings.family, thetas[0], weighting, self._slope_errors(0.0))]], None)
+        if self._settings.is_numeric:
+            scales = np.array([one.scale for one in heard])[able]
+            weighting = self._trimmed(thetas[0], float(weighted_median(scales, estimates.weights)))
+            start = [
+                Estimate(0, self._settings.family, thetas[0], weighting, self._slope_errors(0))
+            ]
+        else:
+            start = self._label_estimates(thetas)
+        self._begin([start], None)
 
     def nominate(self, proposals: Answers[Proposal]) -> Vote:
         estimates, heard = self._read(proposals)
@@ -93,11 +103,19 @@ class GlmModel:
             spreads: Any = [one.spread for one in heard]
             weights = sample_weights(estimates.weights, n_sampled)
             self._limits = agreed_limits(
-                problem.design, problem.frame.tied, spreads, weights, n_sampled, self._metric, settings.max_outliers
+                problem.design,
+                problem.frame.tied,
+                spreads,
+                weights,
+                n_sampled,
+                self._metric,
+                settings.max_outliers,
             )
             if settings.is_numeric and self._majority.has_few_rows:
                 self._limits = self._limits.for_few_rows()
-        self._vote = Vote(problem, candidates(estimates, heard, settings.fusion), self._limits, self._n_shards)
+        self._vote = Vote(
+            problem, candidates(estimates, heard, settings.fusion), self._limits, self._n_shards
+        )
         return self._vote
 
     def elect(self, opinions: Answers[Opinion]) -> Question[Any]:
@@ -109,7 +127,9 @@ class GlmModel:
         loss = self._majority.loss if settings.is_numeric else _root_mean_square
         rules = opinions.n_rows, loss, N_FUSED if self._n_shards > 1 else 1, opinions.verified
         self._standings = vote.count(near, *rules)
-        if settings.is_numeric and any(one.everyone.density > one.near.density for one in opinions.values):
+        if settings.is_numeric and any(
+            one.everyone.density > one.near.density for one in opinions.values
+        ):
             # A tight cluster can make the good rows look far out, and so win among the near ones.
             overall = vote.count([one.everyone for one in opinions.values], *rules)
             self._standings = vote.overruled(self._standings, overall, _OUTVOTED)
@@ -129,10 +149,12 @@ class GlmModel:
         descent = refinement.descent
         fit, check = result.conclude(self._audit, descent, audits, self._shard_thetas)
         tallies: Any = {j: one.tally for j, one in zip(audits.shards, audits.values, strict=True)}
-        rejected = self._profiles.reasons(tallies, descent.kept, descent.offsets, fit, self._names)
+        rejected = self._profiles.reasons(tallies, descent.kept, fit, self._names)
         n_rows = sum(tally.n_rows for tally in tallies.values())
         n_off = sum(tally.n_outliers for tally in tallies.values())
-        return Outcome(fit, tallies, rejected, findings.degeneracies(fit, self._names, n_rows, n_off), check)
+        return Outcome(
+            fit, tallies, rejected, findings.degeneracies(fit, self._names, n_rows, n_off), check
+        )
 
     def resume(self) -> Question[Any] | None:
         return self._refinement.question if self._refinement.step() else None
@@ -161,7 +183,10 @@ class GlmModel:
                 f"(n_samples={n_sampled}), so no fit is determined. Use fewer features, or a "
                 "ridge penalty: alpha > 0."
             )
-        thetas, grams = np.array([one.thetas[0] for one in heard]), np.array([one.gram for one in heard])
+        thetas, grams = (
+            np.array([one.thetas[0] for one in heard]),
+            np.array([one.gram for one in heard]),
+        )
         estimates = Estimates(design, thetas, grams, weights, self._ridge / problem.n_rows)
         self._metric = estimates.metric / max(estimates.metric[0, 0], 1e-300)
         self._ridge = ridge_of(design, problem.frame, self._alpha, self._metric)
@@ -170,7 +195,7 @@ class GlmModel:
         self._totals = np.tensordot(weights / weights.sum(), [one.totals for one in heard], 1)
         self._shard_thetas = np.full((self._n_shards, *thetas.shape[1:]), np.nan)
         self._shard_thetas[shards[self._able(heard)]] = thetas[self._able(heard)]
-        self._profiles = findings.Profiles(self._n_shards, shards, grams)
+        self._profiles = findings.Profiles(shards, grams)
         return estimates, heard
 
     def _able(self, proposals: list[Proposal]) -> Flags:
@@ -186,36 +211,66 @@ class GlmModel:
             return self._refinement.question
         theta, pooled = thetas[0], (standing.ordered, standing.shares)
         s_scale = None
-        if self._n_sampled > 0.99 * problem.n_rows and (settings.always_trim or majority.has_few_rows):
+        if self._n_sampled > 0.99 * problem.n_rows and (
+            settings.always_trim or majority.has_few_rows
+        ):
             s_scale = min(majority.s_scale(one.ordered, one.shares) for one in self._standings)
-        tuner = Tuner(replace(majority, n_rows=max(problem.n_rows, majority.n_rows)), s_scale, settings.always_trim)
+        tuner = Tuner(
+            replace(majority, n_rows=max(problem.n_rows, majority.n_rows)),
+            s_scale,
+            settings.always_trim,
+        )
         trimmed = self._trimmed(theta, majority.scale(*pooled) if s_scale is None else s_scale)
         weightings = [trimmed]
         if not settings.always_trim and majority.lost:
             plain = tuner.first_plain(trimmed, standing.residuals, standing.shares, self._n_sampled)
             weightings = [plain] if len(problem.ties.atoms) else [plain, trimmed]
         errors = self._slope_errors(trimmed.variance.scales[0] ** 2)
-        strata = strata_of(self._fitted[0][:, standing.candidate], self._fitted[1], min(problem.n_rows, self._n_sampled))
+        strata = strata_of(
+            self._fitted[0][:, standing.candidate],
+            self._fitted[1],
+            min(problem.n_rows, self._n_sampled),
+        )
         weightings = [replace(one, strata=strata) for one in weightings]
-        self._begin([[Estimate(0, settings.family, theta, one, errors)] for one in weightings], tuner)
+        self._begin(
+            [[Estimate(0, settings.family, theta, one, errors)] for one in weightings], tuner
+        )
         return self._refinement.question
 
     def _trimmed(self, theta: Floats, scale: float) -> ResidualWeighting:
         problem, resolution = self._problem, self._problem.resolution(theta)
         variance = VarianceFunction.constant(max(scale, resolution, problem.ties.step / 4))
-        limits = (normal_cutoff(problem.n_rows), STANDARD_TUNING) if self._majority.lost else (np.inf, np.inf)
+        limits = (
+            (normal_cutoff(problem.n_rows), STANDARD_TUNING)
+            if self._majority.lost
+            else (np.inf, np.inf)
+        )
         return ResidualWeighting(variance, *limits, resolution, np.zeros(1), problem.ties)
 
     def _label_estimates(self, thetas: Floats) -> list[Estimate]:
         settings, estimates = self._settings, []
         shares = self._totals.clip(0) + 0.5 / self._n_sampled
-        given = 1 / shares / shares.shape[1] if isinstance(settings.class_weights, str) else settings.class_weights
+        given = (
+            1 / shares / shares.shape[1]
+            if isinstance(settings.class_weights, str)
+            else settings.class_weights
+        )
         for at, own in enumerate(np.split(thetas.copy(), settings.n_targets)):
             weights = np.ones(shares.shape[1]) if given is None else given[at]
             # Shards fit without class weights, whose effect is to move the intercepts.
-            own[:, 0] += settings.fit_intercept * np.log(weights[1:].clip(1e-12) / weights[:1].clip(1e-12))
+            own[:, 0] += settings.fit_intercept * np.log(
+                weights[1:].clip(1e-12) / weights[:1].clip(1e-12)
+            )
             weighting = LabelWeighting(weights, _LEAST_NOISE * shares[at].min())
-            estimates.append(Estimate(at, settings.family, own.ravel(), weighting, self._slope_errors(2 / shares[at].min())))
+            estimates.append(
+                Estimate(
+                    at,
+                    settings.family,
+                    own.ravel(),
+                    weighting,
+                    self._slope_errors(2 / shares[at].min()),
+                )
+            )
         return estimates
 
     def _slope_errors(self, dispersion: float) -> Floats:
@@ -225,7 +280,9 @@ class GlmModel:
             return np.zeros((problem.design.width, 0))
         equations = NormalEquations(problem.design, Gaussian(), self._ridge / problem.n_rows)
         factor = equations.factor(self._metric + equations.penalty)
-        errors = equations.slope_errors(factor) * np.sqrt(dispersion / min(self._n_sampled, problem.n_rows))
+        errors = equations.slope_errors(factor) * np.sqrt(
+            dispersion / min(self._n_sampled, problem.n_rows)
+        )
         return np.hstack([errors, equations.unseen(factor, self._metric)])
 
     def _begin(self, starts: list[list[Estimate]], tuner: Tuner | None) -> None:

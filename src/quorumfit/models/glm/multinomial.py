@@ -62,7 +62,9 @@ class Binomial(Multinomial):
         against = np.exp(margins.clip(-_FARTHEST, _FARTHEST))
         other = against / (1 + against)
         scores = (signs * other)[None]
-        return Likelihood(np.maximum(np.log(1 + against), margins), scores, lambda a, b: other / (1 + against))
+        return Likelihood(
+            np.maximum(np.log(1 + against), margins), scores, lambda a, b: other / (1 + against)
+        )
 
 
 @dataclass(frozen=True)

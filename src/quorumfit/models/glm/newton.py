@@ -12,6 +12,7 @@ from quorumfit.models.glm.multinomial import Multinomial
 
 #: It keeps the coefficients of separable classes finite when there is no other penalty.
 _LEAST_RIDGE = 1e-5
+#: The standard error, in scales, of a slope that no row has shown.
 _VAST = 1e3
 
 
@@ -122,12 +123,13 @@ class NormalEquations:
             loose &= ~outside
 
     def slope_errors(self, factor: Factor) -> Floats:
-        """Return a root of the numbers' covariance, summed over predictors, for a dispersion of one."""
+        """Return a root of the numbers' covariance at unit dispersion, summed over predictors."""
         width, n_predictors = self.design.width, self.family.n_predictors
-        last = np.count_nonzero((factor.order % len(self.design) < width) | (factor.order >= self.n_slopes))
+        is_number = factor.order % len(self.design) < width
+        last = int(np.count_nonzero(is_number | (factor.order >= self.n_slopes)))
         roots = self.in_frame(factor.whitener(last))[: self.n_slopes]
         roots = np.hstack(list(roots.reshape(n_predictors, len(self.design), -1)[:, :width]))
-        return np.linalg.qr(roots.T, mode="r").T if roots.shape[1] > width else roots
+        return np.array(np.linalg.qr(roots.T, mode="r")).T if roots.shape[1] > width else roots
 
     def unseen(self, factor: Factor, information: Floats) -> Floats:
         """Return, as columns, vast errors along the numbers' directions that no row has shown."""

@@ -1,117 +1,33 @@
-"""Pools and judges whole fits, for streams. Each is a quadratic model of its rows' loss."""
+"""Pools and judges whole fits, for streams."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import reduce
 from operator import add
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
-from quorumfit.contracts import Flags, Floats, Ints, Layout
+from quorumfit.contracts import Flags, Floats, Layout
 from quorumfit.models.design import Design
-from quorumfit.models.frame import Frame
 from quorumfit.models.glm.estimate import Estimate
 from quorumfit.models.glm.fit import GlmFit, NoiseShape
 from quorumfit.models.glm.multinomial import label_family
 from quorumfit.models.glm.newton import NormalEquations
-from quorumfit.models.glm.quadratics import Quadratics, View, agreeing
+from quorumfit.models.glm.pool import Pool
+from quorumfit.models.glm.quadratics import Quadratics
 from quorumfit.models.glm.result import Solution
+from quorumfit.models.glm.views import View, agreeing
 from quorumfit.models.glm.weighting import ResidualWeighting
 from quorumfit.models.robust.cut import normal_cutoff
 from quorumfit.models.robust.leverage import TAIL, Limits
 from quorumfit.models.robust.residuals import NORMAL_SCORES, VarianceFunction, strata_of
 from quorumfit.numerics.quantiles import pooled_sketches, weighted_median
 
-# A fit this far from the typical one is absurd anyway, and clipping it prevents overflow.
-_ABSURD = 1e30
 #: Beside a batch with this many times the typical leverage, rounding would lose all the others.
 _LOUDEST = 1e4
 #: Groups are made of batches that are alike, so they differ beyond chance without any fault.
 _MATERIAL = 0.3
-
-
-@dataclass(frozen=True)
-class Pool:
-    """What is needed to go on from a fit. Its matrices are sparse, so levels cost little."""
-
-    frame: Frame
-    estimates: tuple[Estimate, ...]
-    informations: tuple[Any, ...]  # one a target
-    meats: tuple[Any, ...]
-    ridges: Floats
-    seen: Flags
-    dof: float  # of the residuals
-    scale: float  # in the frame's units
-    noise_shape: NoiseShape | None
-
-    @classmethod
-    def of(cls, fit: GlmFit) -> "Pool":
-        meats = list(fit.informations)
-        if fit.estimates[0].family.n_predictors == 1:
-            for at, (predictor, ridge) in enumerate(zip(fit.predictors, fit.ridges, strict=True)):
-                bread = meats[at] + np.diag(ridge)
-                meats[at] = bread @ np.nan_to_num(predictor.covariance) @ bread * (meats[at] != 0)
-        matrices = (tuple(map(sparse.csr_array, own)) for own in (fit.informations, meats))
-        first = fit.predictors[0]
-        rest = fit.ridges, first.seen, first.dof, fit.scale / first.unit, fit.noise_shape
-        return cls(fit.frame, fit.estimates, *matrices, *rest)  # type: ignore[arg-type]
-
-    @property
-    def weight(self) -> float:
-        return self.dof + int(self.seen.sum())
-
-    @property
-    def slopes(self) -> Floats:
-        return np.array([one.thetas.ravel() for one in self.estimates])
-
-    def widened(self, positions: Ints, n_terms: int) -> "Pool":
-        """Move the terms to `positions` among more of them. The new ones are unseen levels."""
-        cells = np.ones(len(positions)), (positions, np.arange(len(positions)))
-        change = sparse.csr_array(cells, shape=(n_terms, len(positions)))
-        wide = self._changed(change, self.slopes, change, 1.0)
-        return replace(wide, ridges=self.ridges @ change.T, seen=change @ self.seen > 0)
-
-    def restated(self, frame: Frame) -> "Pool":
-        """Return the same in another frame."""
-        own, size = self.frame, len(self.seen)
-        if own is frame:
-            return self
-        with np.errstate(over="ignore"):
-            ratio = (own.scale / frame.scale).clip(1 / _ABSURD, _ABSURD)
-            shift = ((own.origin - frame.origin) / frame.scale).clip(-_ABSURD, _ABSURD)
-            unit = min(own.target_scale[0] / frame.target_scale[0], _ABSURD)
-            offset = np.clip((own.target_origin - frame.target_origin)[0] / frame.target_scale[0], -_ABSURD, _ABSURD)
-        numbers, terms = np.arange(1, 1 + len(ratio)), np.arange(size)
-        diagonal = np.ones(size)
-        diagonal[numbers] = ratio
-        cells = np.append(diagonal, shift), (np.append(terms, numbers), np.append(terms, 0 * numbers))
-        slopes = self.slopes.reshape(len(self.estimates), -1, size) * unit / diagonal
-        slopes[:, :, 0] += offset - slopes[:, :, numbers] @ shift
-        slopes = slopes.reshape(len(slopes), -1).clip(-_ABSURD, _ABSURD)
-        moved = self._changed(sparse.csr_array(cells), slopes, None, unit)
-        estimates, shape = moved.estimates, self.noise_shape
-        if isinstance(weighting := estimates[0].weighting, ResidualWeighting):
-            variance = VarianceFunction(weighting.variance.fitted * unit + offset, weighting.variance.scales * unit)
-            weighting = replace(weighting, variance=variance, resolution=weighting.resolution * unit)
-            estimates = (replace(estimates[0], weighting=weighting),)
-            shape = shape and replace(shape, fitted=shape.fitted * unit + offset)
-        changes = {"ridges": self.ridges * diagonal**2, "scale": self.scale * unit, "noise_shape": shape}
-        return replace(moved, frame=frame, estimates=estimates, **changes)
-
-    def _changed(self, change: Any, slopes: Floats, of_slopes: Any, unit: float) -> "Pool":
-        """Apply a change of the terms to the matrices and, if one is given, to the slopes."""
-        if (n_predictors := self.estimates[0].family.n_predictors) > 1:
-            change = sparse.block_diag([change] * n_predictors, format="csr")
-        slopes = slopes if of_slopes is None else slopes @ change.T
-        pairs = zip(self.estimates, slopes, strict=True)
-        return replace(
-            self,
-            estimates=tuple(replace(one, parameters=np.append(own, one.extras)) for one, own in pairs),
-            informations=tuple(change @ one @ change.T for one in self.informations),
-            meats=tuple(change @ one @ change.T * unit**2 for one in self.meats),
-        )
 
 
 class GlmPooling:
@@ -141,17 +57,27 @@ class GlmPooling:
             grams = np.array([own[:, numbers].toarray() for own in rows])
             scores = np.array([self._score(one, at, theta)[numbers] for one in pools])
             leverage = np.einsum("kii->k", grams) / n_rows
-            damping = np.minimum(_LOUDEST * weighted_median(leverage, n_rows) / leverage.clip(1e-300), 1)
+            damping = np.minimum(
+                _LOUDEST * weighted_median(leverage, n_rows) / leverage.clip(1e-300), 1
+            )
             models.append(Quadratics.of(grams * damping[:, None, None], scores * damping[:, None]))
-            points.append(models[-1].steps * np.sqrt(weighted_median(np.einsum("kii->ki", grams) / n_rows[:, None], n_rows)))
+            points.append(
+                models[-1].steps
+                * np.sqrt(weighted_median(np.einsum("kii->ki", grams) / n_rows[:, None], n_rows))
+            )
         scales = np.array([one.scale for one in pools])
         least = getattr(pools[0].estimates[0].weighting, "resolution", 0.0)
         typical = max(float(weighted_median(scales, n_rows)), least, 1e-150)
         sizes = np.sum([one.informations[:, 0, 0] for one in models], axis=0)
         row_weights = np.array([one.weight for one in pools]) / n_rows
-        view = View(models, sizes * typical**2, scales.clip(typical, 2 * typical) ** 2 * row_weights.clip(1), _MATERIAL)
+        view = View(
+            models,
+            sizes * typical**2,
+            scales.clip(typical, 2 * typical) ** 2 * row_weights.clip(1),
+            _MATERIAL,
+        )
         everyone = np.ones(len(pools), dtype=bool)
-        return agreeing([view], n_rows, everyone, everyone, seeks_bloc=False)[0], np.hstack(points)
+        return agreeing([view], n_rows, everyone, everyone, seeks_bloc=False), np.hstack(points)
 
     def _consensus(self, pools: list[Pool], n_rows: Floats) -> Floats:
         """Return the slopes of the group that most others are near, or with levels, of those."""
@@ -167,7 +93,9 @@ class GlmPooling:
         is_near = squares[:, best] <= max(9 * typical[best], 0)
         # A group with levels that no near one has is far for that alone.
         known = np.any([one.seen for one, near in zip(pools, is_near, strict=True) if near], axis=0)
-        chosen = [p for p, near in zip(pools, is_near, strict=True) if near or (p.seen > known).any()]
+        chosen = [
+            p for p, near in zip(pools, is_near, strict=True) if near or (p.seen > known).any()
+        ]
         return self.pool(chosen).slopes
 
     def _score(self, pool: Pool, at: int, theta: Floats) -> Floats:
@@ -181,10 +109,14 @@ class GlmPooling:
         pools = self.aligned(fits)
         weights = np.array([one.weight for one in pools])
         largest, seen = pools[int(weights.argmax())], np.any([one.seen for one in pools], axis=0)
-        ridges = np.array([np.where(one.ridges > 0, one.ridges, np.inf) for one in pools]).min(axis=0)
+        ridges = np.array([np.where(one.ridges > 0, one.ridges, np.inf) for one in pools]).min(
+            axis=0
+        )
         pooled = replace(
             largest,
-            informations=tuple(reduce(add, own) for own in zip(*(p.informations for p in pools), strict=True)),
+            informations=tuple(
+                reduce(add, own) for own in zip(*(p.informations for p in pools), strict=True)
+            ),
             meats=tuple(reduce(add, own) for own in zip(*(p.meats for p in pools), strict=True)),
             ridges=np.where(ridges < np.inf, ridges, 0),
             seen=seen,
@@ -195,8 +127,13 @@ class GlmPooling:
             equations = self._equations(pooled, at)
             theta = np.ravel([equations.design.without_baselines(one) for one in start.thetas])
             score = reduce(add, (self._score(one, at, theta) for one in pools))
-            theta = theta + equations.step(theta, score, pooled.informations[at].toarray(), np.empty(0))[0]
-            between += sum((d := one.slopes[at] - theta) @ (one.informations[at] @ d) for one in pools)
+            theta = (
+                theta
+                + equations.step(theta, score, pooled.informations[at].toarray(), np.empty(0))[0]
+            )
+            between += sum(
+                (d := one.slopes[at] - theta) @ (one.informations[at] @ d) for one in pools
+            )
             family, extras = _pooled_noise([one.estimates[at] for one in pools], weights)
             estimates.append(replace(start, family=family, parameters=np.append(theta, extras)))
         pooled = replace(pooled, estimates=tuple(estimates))
@@ -207,12 +144,16 @@ class GlmPooling:
     def _equations(self, pool: Pool, at: int) -> NormalEquations:
         family: Any = pool.estimates[at].family
         family = label_family(family.n_classes) if family.n_extras else family
-        return NormalEquations(Design.of(self._layout, pool.frame, pool.seen), family, pool.ridges[at])
+        return NormalEquations(
+            Design.of(self._layout, pool.frame, pool.seen), family, pool.ridges[at]
+        )
 
     def fit(self, pool: Pool) -> GlmFit:
         """Return the fit that the user sees."""
         predictors, estimates, informations = [], [], [one.toarray() for one in pool.informations]
-        for at, (estimate, information) in enumerate(zip(pool.estimates, informations, strict=True)):
+        for at, (estimate, information) in enumerate(
+            zip(pool.estimates, informations, strict=True)
+        ):
             equations = self._equations(pool, at)
             plain = replace(estimate, family=equations.family, parameters=estimate.thetas.ravel())
             solution = Solution(equations, plain, information, pool.seen)
@@ -221,8 +162,13 @@ class GlmPooling:
             predictors += solution.predictors(pool.frame, covariance, np.empty((0, 0)), pool.dof, 0)
             parameters = np.append(solution.estimate.parameters, estimate.extras)
             slopes = equations.slope_errors(equations.factor(information + equations.penalty))
-            estimates.append(replace(estimate, parameters=parameters, slope_errors=slopes * pool.scale))
-        theta, information = estimates[0].thetas[0].copy(), informations[0][: len(pool.seen), : len(pool.seen)]
+            estimates.append(
+                replace(estimate, parameters=parameters, slope_errors=slopes * pool.scale)
+            )
+        theta, information = (
+            estimates[0].thetas[0].copy(),
+            informations[0][: len(pool.seen), : len(pool.seen)],
+        )
         theta[0] -= pool.frame.centered * information[0] @ theta / max(information[0, 0], 1e-300)
         explained = theta @ information @ theta
         return GlmFit(
@@ -234,7 +180,9 @@ class GlmPooling:
             informations=np.array(informations),
             ridges=pool.ridges,
             scale=float(pool.scale * pool.frame.target_scale[0]),
-            r_squared=float(explained / (explained + pool.dof * pool.scale**2)) if pool.scale else 1.0,
+            r_squared=float(explained / (explained + pool.dof * pool.scale**2))
+            if pool.scale
+            else 1.0,
             noise_shape=pool.noise_shape,
             shard_thetas=np.empty((0, len(predictors), len(pool.seen))),
         )
@@ -249,12 +197,20 @@ def _pooled_noise(estimates: list[Estimate], weights: Floats) -> tuple[Any, Floa
     return noisy[0].family, np.average([one.extras for one in noisy], 0, weights[is_noisy])
 
 
-def _with_pooled_residuals(pooled: Pool, pools: list[Pool], weights: Floats, between: float) -> Pool:
+def _with_pooled_residuals(
+    pooled: Pool, pools: list[Pool], weights: Floats, between: float
+) -> Pool:
     """Pool the residuals' scale, variance function and shape."""
     weightings: list[Any] = [one.estimates[0].weighting for one in pools]
     resolution = float(weighted_median(np.array([one.resolution for one in weightings]), weights))
-    scale = np.sqrt((sum(one.dof * one.scale**2 for one in pools) + between) / max(pooled.dof, 1e-300))
-    shares, variance, shape = weights / weights.sum(), VarianceFunction.constant(max(scale, resolution)), None
+    scale = np.sqrt(
+        (sum(one.dof * one.scale**2 for one in pools) + between) / max(pooled.dof, 1e-300)
+    )
+    shares, variance, shape = (
+        weights / weights.sum(),
+        VarianceFunction.constant(max(scale, resolution)),
+        None,
+    )
     shapes = [one.noise_shape for one in pools]
     if scale > resolution and 2 * shares @ [one is not None for one in shapes] > 1:
         known = [np.empty(0) if one is None else one.fitted for one in shapes]
@@ -263,11 +219,19 @@ def _with_pooled_residuals(pooled: Pool, pools: list[Pool], weights: Floats, bet
         mean = np.sqrt(shares @ scales**2)
         variance = VarianceFunction(fitted, mean) if np.ptp(mean) > 1e-9 * scale else variance
         tables = [
-            np.tile(NORMAL_SCORES, (len(fitted), 1)) if one is None else np.transpose([np.interp(fitted, one.fitted, column) for column in one.quantiles.T])
+            np.tile(NORMAL_SCORES, (len(fitted), 1))
+            if one is None
+            else np.transpose([np.interp(fitted, one.fitted, column) for column in one.quantiles.T])
             for one in shapes
         ]
-        shape = NoiseShape(fitted, np.einsum("k,kf,kfq->fq", shares, scales, tables) / variance(fitted)[:, None])
+        shape = NoiseShape(
+            fitted, np.einsum("k,kf,kfq->fq", shares, scales, tables) / variance(fitted)[:, None]
+        )
     cutoff = float(weighted_median(np.array([one.cutoff for one in weightings]), weights))
-    weighting = ResidualWeighting(variance, max(cutoff, normal_cutoff(pooled.dof)), resolution=resolution)
+    weighting = ResidualWeighting(
+        variance, max(cutoff, normal_cutoff(pooled.dof)), resolution=resolution
+    )
     estimates = (replace(pooled.estimates[0], weighting=weighting),)
-    return replace(pooled, estimates=estimates, scale=float(scale * (scale > resolution)), noise_shape=shape)
+    return replace(
+        pooled, estimates=estimates, scale=float(scale * (scale > resolution)), noise_shape=shape
+    )

@@ -13,8 +13,10 @@ _PRIOR_VARIANCE = 9.0
 _PLAUSIBLE, _MOST_RELAXATIONS = 1.3, 4
 
 
-def ridge_of(design: Design, frame: Frame, alpha: float | None, gram: Floats | None = None) -> Floats:
-    """Return the penalty on each term. A Gram matrix gives the default one the numbers' variances."""
+def ridge_of(
+    design: Design, frame: Frame, alpha: float | None, gram: Floats | None = None
+) -> Floats:
+    """Return the penalty on each term. The default one goes by the variances in `gram`."""
     measured, numbers = 1 + np.flatnonzero(~frame.tied), slice(1, design.width)
     if alpha is not None:
         ridge = np.full(len(design), alpha)
@@ -44,7 +46,8 @@ def relaxed(
         step = equations.in_frame(factor.solve(score - equations.shrinkage(parameters)))
         thetas = (parameters + step)[: equations.n_slopes].reshape(n_predictors, -1)
         slopes = equations.family.logits @ thetas[:, measured]  # type: ignore[attr-defined]
-        variances = np.square(equations.slope_errors(factor)).sum(axis=1)[measured] / min(n_predictors, 2)
+        variances = np.square(equations.slope_errors(factor)).sum(axis=1)[measured]
+        variances /= min(n_predictors, 2)
         # MacKay's (1992) count of the slopes that the data determine, and not the prior.
         n_determined = np.sum((n_predictors - ridge[measured] * variances).clip(0))
         surprise = np.sum(ridge[measured] * slopes**2) / (n_determined + 2)

@@ -56,9 +56,11 @@ class Ties:
         distinct, at = np.unique(values, return_inverse=True)
         shares = np.pad(np.bincount(at, weights) / weights.sum(), 1)
         is_atom = shares[1:-1] > np.maximum(_ATOM, 2 * np.maximum(shares[:-2], shares[2:]))
-        is_rounded = 1 < len(distinct) and 2 * np.sum(~is_atom) < np.sum(~is_atom[at])
+        is_rounded = len(distinct) > 1 and 2 * np.sum(~is_atom) < np.sum(~is_atom[at])
         step = np.sort(np.diff(distinct))[len(distinct) // 10] if is_rounded else 0.0
-        return cls(distinct[is_atom & (len(distinct) > 1)], float(shares[1:-1] @ is_atom), float(step))
+        return cls(
+            distinct[is_atom & (len(distinct) > 1)], float(shares[1:-1] @ is_atom), float(step)
+        )
 
 
 NO_TIES = Ties(np.empty(0), 0.0, 0.0)
@@ -78,7 +80,9 @@ class Problem:
 
     def chunks(self, shard: Shard, on_sample: bool = False) -> Iterator[Chunk]:
         frame = self.frame
-        for chunk in [self.sampler.draw_weighted(shard, frame)] if on_sample else frame.chunks(shard):
+        for chunk in (
+            [self.sampler.draw_weighted(shard, frame)] if on_sample else frame.chunks(shard)
+        ):
             if self.row_weight != 1:
                 chunk.weights[:] /= self.row_weight
             yield chunk
@@ -101,6 +105,8 @@ class Problem:
     def _rounding(self) -> tuple[float, Floats]:
         """The error of a typical target, and of a typical cell of each number."""
         frame = self.frame
-        offsets = np.append(frame.target_center[0] / frame.target_scale[0], frame.center / frame.scale)
+        offsets = np.append(
+            frame.target_center[0] / frame.target_scale[0], frame.center / frame.scale
+        )
         errors = 1e-10 + 2 * self.sampler.layout.precision * (1 + np.abs(offsets))
         return float(errors[0]), errors[1:]

@@ -10,18 +10,18 @@ import numpy as np
 from quorumfit.contracts import Answers, Flags, Floats
 from quorumfit.models.glm.admission import Evidence, holds_a_class
 from quorumfit.models.glm.conditioning import Decompose, doubtful_numbers
-from quorumfit.models.glm.descent import Descent, Sizes, Target
+from quorumfit.models.glm.descent import Descent
 from quorumfit.models.glm.label_noise import noisy_curve, shows_noise
 from quorumfit.models.glm.levels import MOST_AT_ONCE, Recenter, lost_levels
 from quorumfit.models.glm.multinomial import NoisyLabels
 from quorumfit.models.glm.problem import Problem
 from quorumfit.models.glm.sums import Summarize, Summary
-from quorumfit.models.glm.weighting import P
+from quorumfit.models.glm.target import Sizes, Target
 from quorumfit.models.robust.leverage import Limits
 from quorumfit.models.robust.trimming import has_normal_core, should_trim
 from quorumfit.models.sampling import capped, sample_weights
 
-#: Steps, in standard errors: one after which decisions may be taken, and the last one worth a round.
+#: Steps, in standard errors: one that allows decisions, and the last one worth a round.
 _ROUGH, _SETTLED = 1.0, 0.01
 #: The audit must find a step shorter than this.
 _CONFIRMED = 0.1
@@ -38,12 +38,16 @@ class Refinement:
     Large data is first settled on the shards' samples.
     """
 
-    def __init__(self, problem: Problem, descents: list[Descent], limits: Limits, n_sampled: int) -> None:
+    def __init__(
+        self, problem: Problem, descents: list[Descent], limits: Limits, n_sampled: int
+    ) -> None:
         self._problem, self._descents, self.limits = problem, descents, limits
         n_shards, design = len(descents[0].kept), problem.design
         self._is_small = problem.n_rows * len(design) < _SMALL
         is_worth_sampling = problem.n_rows > 4 * n_sampled and not self._is_small
-        self._on_sample = is_worth_sampling and (len(descents) > 1 or not problem.settings.family.is_quadratic)
+        self._on_sample = is_worth_sampling and (
+            len(descents) > 1 or not problem.settings.family.is_quadratic
+        )
         self.basis: Floats | None = None
         self._aliases = np.zeros(design.width, dtype=bool)
         self._doubtful = self._aliases
@@ -59,7 +63,7 @@ class Refinement:
         return self._descents[0]
 
     def audit(self, with_mask: bool) -> Summarize:
-        """Ask for the closing sums. Their estimate is the fit, unless they show it to be unsettled."""
+        """Ask for the closing sums. Their estimate is the fit, unless it proves unsettled."""
         self._descents, self._on_sample = self._descents[:1], False
         question = replace(self._summarize(), is_audit=True, with_mask=with_mask)
         has_excess = question.estimates[0].weighting.slopes(np.empty(0)) is not None
@@ -73,7 +77,9 @@ class Refinement:
             self.limits,
             self.basis,
             self._on_sample,
-            self._is_small or self._on_sample or any(one.wants_information for one in self._descents),
+            self._is_small
+            or self._on_sample
+            or any(one.wants_information for one in self._descents),
             self._entering,
         )
 
@@ -85,8 +91,12 @@ class Refinement:
         self._ratios[answers.shards] = answers.n_rows / seen if self._on_sample else 1
         whole = self._n_rows * self._ratios
         credited = whole if answers.verified else capped(whole)
-        ratios = credited / np.maximum(self._n_rows, 1e-300) if self._on_sample else self._ratios.copy()
-        fraction = sample_weights(credited, self._n_rows).max() / ratios.max() if self._on_sample else 1.0
+        ratios = (
+            credited / np.maximum(self._n_rows, 1e-300) if self._on_sample else self._ratios.copy()
+        )
+        fraction = (
+            sample_weights(credited, self._n_rows).max() / ratios.max() if self._on_sample else 1.0
+        )
         self.sizes = Sizes(self._n_rows, ratios, fraction, credited)
         count = len(self.descent.targets)
         for at, descent in enumerate(self._descents):
@@ -115,7 +125,7 @@ class Refinement:
 
     def step(self) -> bool:
         """Act on the sums that were absorbed. Return whether there is a next question."""
-        self._asked = asked = self.question
+        asked = self.question
         assert isinstance(asked, Summarize)
         for descent in self._descents:
             descent.advance(self.sizes)
@@ -143,11 +153,15 @@ class Refinement:
         if len(self._descents) > 1:
             return self._ask()
         descent = self.descent
-        if (is_still or descent.remaining < _ROUGH or asked.is_audit) and self._widen():
+        if (is_still or descent.remaining < _ROUGH or asked.is_audit) and self._widen(asked):
             return True
         self._n_settling += 1
         # Rows on a border can flip for ever, so the bar rises once a fit has had its rounds.
-        slack = 2.0 ** max(self._n_settling - P.get("W", 4), 0) if self._problem.settings.is_numeric else 1
+        slack = (
+            2.0 ** max(self._n_settling - _LONGEST_WAIT, 0)
+            if self._problem.settings.is_numeric
+            else 1
+        )
         if asked.is_audit:
             return descent.size > _CONFIRMED * slack and self._ask()
         return descent.remaining > _SETTLED * slack and self._ask()
@@ -168,8 +182,9 @@ class Refinement:
         return self._n_bases < 2 and bool((self._doubtful & ~self._aliases).any())
 
     def _choose(self, asked: Summarize) -> None:
-        """Keep the plain descent or the trimmed one. A sample cannot prove that the tail is error."""
-        kept = self.descent.kept
+        """Keep the plain descent or the trimmed one. A sample cannot prove a tail to be error."""
+        kept, tuner = self.descent.kept, self.descent.tuner
+        assert tuner is not None
         weightings: list[Any] = [estimate.weighting for estimate in asked.estimates]
         plain, tight = (
             weighting.residuals(descent.table(self.sizes, kept).sum(axis=0))
@@ -178,16 +193,16 @@ class Refinement:
         counted = plain.below(weightings[0].cutoff)
         # Rows just past the cutoff show that it lies in no gap, and they belong to the tail.
         n_cut = plain.n_rows - plain.below(1.3 * weightings[0].cutoff).n_rows
-        if not should_trim(tight, counted, n_cut, self.descent.tuner.majority):
+        if not should_trim(tight, counted, n_cut, tuner.majority):
             del self._descents[1]
         elif not self._on_sample:
             del self._descents[0]
 
-    def _widen(self) -> bool:
+    def _widen(self, asked: Summarize) -> bool:
         """Take in what the fit so far has left out or simplified. Say whether there was any."""
-        return self._admit_groups() or self._restore_levels() or self._fit_noise()
+        return self._admit_groups(asked) or self._restore_levels() or self._fit_noise()
 
-    def _admit_groups(self) -> bool:
+    def _admit_groups(self, asked: Summarize) -> bool:
         descent, settings = self.descent, self._problem.settings
         admitted = np.zeros(self.limits.n_groups, dtype=bool)
         votes: list[Evidence] = []
@@ -201,7 +216,9 @@ class Refinement:
                 near /= np.maximum(target.estimate.weighting.class_weights, 1e-300)  # type: ignore[union-attr]
                 admitted |= holds_a_class(votes[-1].totals, near, settings.max_outliers)
         pooled = reduce(add, votes)
-        admitted |= pooled.admits(len(self.limits.cells), self.limits.is_normal and self._has_normal_noise())
+        admitted |= pooled.admits(
+            len(self.limits.cells), self.limits.is_normal and self._has_normal_noise(asked)
+        )
         if not admitted.any():
             return False
         if settings.is_numeric:
@@ -210,19 +227,23 @@ class Refinement:
             self.limits = replace(self.limits.admitting(admitted), is_normal=False)
         return self._ask(with_information=True)
 
-    def _has_normal_noise(self) -> bool:
-        weighting: Any = self._asked.estimates[-1].weighting
+    def _has_normal_noise(self, asked: Summarize) -> bool:
+        weighting: Any = asked.estimates[-1].weighting
         if not self._problem.settings.is_numeric:
             return False
         table = self.descent.table(self.sizes, self.descent.kept).sum(axis=0)
         if table.shape[0] != len(weighting.strata):
-            weighting = self._asked.estimates[0].weighting
+            weighting = asked.estimates[0].weighting
         return has_normal_core(weighting.residuals(table))
 
     def _restore_levels(self) -> bool:
         design, target = self._problem.design, self.descent.targets[0]
         settings = self._problem.settings
-        if not len(design.indicators) or not settings.max_outliers or len(self._recentered) >= _MOST_RECENTERINGS:
+        if (
+            not len(design.indicators)
+            or not settings.max_outliers
+            or len(self._recentered) >= _MOST_RECENTERINGS
+        ):
             return False
         terms = target.pooled(lambda sums: sums.terms[:3], self.descent.kept * 1.0)
         axes = lost_levels(design, terms)
@@ -232,7 +253,9 @@ class Refinement:
             information = target.quadratics.pooled(self.descent.kept * 1.0)[1]
             blind = target.equations.in_frame(target.factor.blind_directions(information).T).T
             is_seen = np.abs(blind @ terms[2]) > 1e-6 * (np.abs(blind) @ np.abs(terms[2])) + 1e-6
-            axes = np.concatenate([axes, blind[is_seen & ~(np.abs(blind[:, 1:] @ axes[:, 1:].T) > 0.5).any(axis=1)]])
+            axes = np.concatenate(
+                [axes, blind[is_seen & ~(np.abs(blind[:, 1:] @ axes[:, 1:].T) > 0.5).any(axis=1)]]
+            )
         for earlier in self._recentered:
             axes = axes[~(axes[:, None] == earlier).all(axis=2).any(axis=1)]
         if len(axes) == 0:
@@ -250,7 +273,11 @@ class Refinement:
         self._awaits_noise, descent = False, self.descent
         insists = self._problem.settings.label_noise is True
         tables = [descent.table(self.sizes, descent.kept, at) for at in range(len(descent.targets))]
-        noisy = [pair for pair in zip(descent.targets, tables, strict=True) if insists or shows_noise(pair[1], descent.has_long_tails)]
+        noisy = [
+            pair
+            for pair in zip(descent.targets, tables, strict=True)
+            if insists or shows_noise(pair[1], descent.targets[0].has_long_tails)
+        ]
         for target, table in noisy:
             _start_noise(target, table)
         if noisy:
@@ -268,6 +295,6 @@ def _start_noise(target: Target, tables: Floats) -> None:
         thetas[0, 0] += shift * (0 in target.equations.design.natural)
     else:
         curves = np.array([noisy_curve(table).parameters for table in tables])
-        thetas, noise = thetas * np.median(curves[:, 1]), curves[:, 3]
+        thetas, noise = thetas * np.median(curves[:, 1]), list(curves[:, 3])
     family = NoisyLabels(len(class_weights))
     target.estimate = replace(estimate, family=family, parameters=np.append(thetas, noise))

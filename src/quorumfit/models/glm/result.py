@@ -8,28 +8,35 @@ import numpy as np
 from quorumfit.contracts import Answers, Check, Flags, Floats, Layout
 from quorumfit.models.design import Design
 from quorumfit.models.frame import Frame
-from quorumfit.models.glm.descent import Descent, Target
+from quorumfit.models.glm.descent import Descent
 from quorumfit.models.glm.estimate import Estimate
 from quorumfit.models.glm.fit import GlmFit, NoiseShape
 from quorumfit.models.glm.multinomial import Multinomial
 from quorumfit.models.glm.newton import NormalEquations
 from quorumfit.models.glm.predictor import Predictor
 from quorumfit.models.glm.sums import Summarize, Summary
+from quorumfit.models.glm.target import Target
 from quorumfit.models.glm.weighting import ResidualWeighting
-from quorumfit.models.robust.residuals import Residuals, VarianceFunction
+from quorumfit.models.robust.residuals import Residuals
 from quorumfit.models.robust.trimming import has_normal_core
 
 
 class Solution:
     """One target's parameters with baselines and aliases at zero, which changes no fitted value."""
 
-    def __init__(self, equations: NormalEquations, estimate: Estimate, information: Floats, seen: Flags) -> None:
+    def __init__(
+        self, equations: NormalEquations, estimate: Estimate, information: Floats, seen: Flags
+    ) -> None:
         design, self.equations, self.seen = equations.design, equations, seen
         matrix = information + equations.penalty
         self.factor = factor = equations.factor(matrix, estimate.extras > 0, natural=True)
-        parameters = np.append([design.without_baselines(theta) for theta in estimate.thetas], estimate.extras)
+        parameters = np.append(
+            [design.without_baselines(theta) for theta in estimate.thetas], estimate.extras
+        )
         if len(factor.aliases):
-            parameters -= equations.in_frame(parameters[factor.aliases] @ factor.blind_directions(matrix))
+            parameters -= equations.in_frame(
+                parameters[factor.aliases] @ factor.blind_directions(matrix)
+            )
         self.estimate = replace(estimate, parameters=parameters)
         self.free = np.zeros(len(design), dtype=bool)
         self.free[design.natural] = True
@@ -47,13 +54,25 @@ class Solution:
             if len(covariance) == 0:
                 return covariance
             covariance = equations.in_frame(equations.in_frame(covariance).T)
-            blocks = covariance[: equations.n_slopes, : equations.n_slopes].reshape((len(mix), n_terms) * 2)
+            blocks = covariance[: equations.n_slopes, : equations.n_slopes].reshape(
+                (len(mix), n_terms) * 2
+            )
             return np.einsum("a,aibj,b->ij", mix, blocks, mix)
 
         thetas = in_target_units(frame, mixes @ self.estimate.thetas)
         unit, flags = float(frame.target_scale[0]), (self.free, self.estimable, self.seen)
         return [
-            Predictor(frame.origin, frame.scale, theta, mixed(by_rows, mix), mixed(by_shards, mix), unit, *flags, dof, n_clusters)
+            Predictor(
+                frame.origin,
+                frame.scale,
+                theta,
+                mixed(by_rows, mix),
+                mixed(by_shards, mix),
+                unit,
+                *flags,
+                dof,
+                n_clusters,
+            )
             for theta, mix in zip(thetas, mixes, strict=True)
         ]
 
@@ -72,14 +91,27 @@ def in_target_units(frame: Frame, thetas: Floats) -> Floats:
 class _Closing:
     """One target's pooled sums at the final estimate."""
 
-    def __init__(self, audit: Summarize, target: Target, shares: Floats, kept: Flags, n_rows: float, seen: Flags) -> None:
+    def __init__(
+        self,
+        audit: Summarize,
+        target: Target,
+        shares: Floats,
+        kept: Flags,
+        n_rows: float,
+        seen: Flags,
+    ) -> None:
         problem, self._target, self._shares = audit.problem, target, shares
         self._problem, self._counted = problem, shares * kept
         design = Design.of(problem.sampler.layout, problem.frame, seen)
-        self.equations = NormalEquations(design, target.estimate.family, target.equations.ridge, audit.basis)
+        self.equations = NormalEquations(
+            design, target.estimate.family, target.equations.ridge, audit.basis
+        )
         self.information = target.quadratics.pooled(shares)[1]
         self.solution = Solution(self.equations, target.estimate, self.information, seen)
-        parts = target.pooled(lambda s: np.array([s.loss, s.weight, s.n_counted, s.squares, s.variances]), self._counted)
+        parts = target.pooled(
+            lambda s: np.array([s.loss, s.weight, s.n_counted, s.squares, s.variances]),
+            self._counted,
+        )
         self.loss, self.weight, self._n_counted, self._squares, self._variances = parts.tolist()
         totals = target.pooled(lambda sums: sums.totals, self._counted)
         self.null_loss = target.estimate.family.null_loss(totals, problem.frame.centered)
@@ -101,17 +133,21 @@ class _Closing:
             factor = sharper if np.array_equal(sharper.aliases, factor.aliases) else factor
         inverse, meat = factor.inverse(), target.pooled(lambda sums: sums.meat, self._shares**2)
         # For labels the ridge counts as data, so that a separable term is uncertain and not exact.
-        meat = self._steadied(meat) if self._problem.settings.is_numeric else meat + equations.penalty
+        meat = (
+            self._steadied(meat) if self._problem.settings.is_numeric else meat + equations.penalty
+        )
         by_rows = inverse @ meat @ inverse * (not is_exact) / self._copies
         clusters = [s.score for j, s in target.sums.items() if self._counted[j] and s.weight]
         by_shards = np.empty((0, 0))
         if len(clusters) > 1:
             steps = (clusters - np.mean(clusters, axis=0)) @ inverse * (not is_exact)
             by_shards = steps.T @ steps * (len(steps) / (len(steps) - 1))
-        return self.solution.predictors(self._problem.frame, by_rows, by_shards, self.dof, len(clusters))
+        return self.solution.predictors(
+            self._problem.frame, by_rows, by_shards, self.dof, len(clusters)
+        )
 
     def _steadied(self, meat: Floats) -> Floats:
-        """A fit hugs its own rows, so few rows cannot show their variances. Lend them the mean one."""
+        """A fit hugs its own rows, so few cannot show their variances. Lend them the mean one."""
         information, indicators = self.information, self._problem.design.indicators
         mean = meat[0, 0] / max(information[0, 0], 1e-300)
         share = min(2 * self._n_free / max(self._n_counted * self._copies, 1), 1)
@@ -136,8 +172,16 @@ class _Closing:
         if not (has_normal_core(counted) and not counted.has_long_tail()):
             quantiles = counted.quantiles_by_stratum() * np.sqrt(self._inflation)
             shape = NoiseShape(counted.strata, quantiles / variance(counted.strata)[:, None])
-        limits = {name: getattr(weighting, name) * expected / scale for name in ("cutoff", "tuning")}
-        return replace(weighting, variance=variance, resolution=resolution * scale / expected, **limits), scale, shape
+        limits = {
+            name: getattr(weighting, name) * expected / scale for name in ("cutoff", "tuning")
+        }
+        return (
+            replace(
+                weighting, variance=variance, resolution=resolution * scale / expected, **limits
+            ),
+            scale,
+            shape,
+        )
 
     def slope_information(self) -> Floats:
         """Return the information on the slopes, in the frame and in the user's unit of weight."""
@@ -146,7 +190,10 @@ class _Closing:
         loose = self.solution.estimate.extras > 0
         information = information[:size, :size]
         if loose.any():
-            information = information - cross[:, loose] @ np.linalg.pinv(own[loose][:, loose]) @ cross[:, loose].T
+            information = (
+                information
+                - cross[:, loose] @ np.linalg.pinv(own[loose][:, loose]) @ cross[:, loose].T
+            )
         return self.equations.information_in_frame(information) * self._problem.row_weight
 
 
@@ -158,7 +205,9 @@ def conclude(
     answered = np.zeros(len(descent.kept))
     answered[answers.shards] = 1
     for target in descent.targets:
-        target.sums = {shard: target.sums[shard] for shard in answers.shards if shard in target.sums}
+        target.sums = {
+            shard: target.sums[shard] for shard in answers.shards if shard in target.sums
+        }
     kept = descent.kept if (descent.kept * answered).any() else answered > 0
     per_row = sum(one.n_rows for one in answers.values) / sum(one.weight for one in answers.values)
     seen = first.pooled(lambda sums: sums.terms.sum(axis=0), answered) > 0
@@ -169,7 +218,9 @@ def conclude(
     ]
     estimates, scale, shape = [one.solution.estimate for one in closings], 1.0, None
     if problem.settings.is_numeric:
-        weighting, scale, shape = closings[0].noise(first.pooled(lambda sums: sums.table, answered * kept))
+        weighting, scale, shape = closings[0].noise(
+            first.pooled(lambda sums: sums.table, answered * kept)
+        )
         estimates = [replace(estimates[0], weighting=weighting)]
     loss, null_loss = np.sum([(one.loss, one.null_loss) for one in closings], axis=0)
     mixes = np.kron(np.eye(len(closings)), shown(problem.settings.family))
@@ -188,6 +239,7 @@ def conclude(
         shard_thetas=in_target_units(problem.frame, mixes @ shard_thetas),
     )
     is_finite = all(np.isfinite(one.theta).all() for one in fit.predictors)
-    flagged = sum(one.weight * one.tally.n_outliers / max(one.tally.n_rows, 1) for one in answers.values)  # type: ignore[union-attr]
-    flagged /= sum(one.weight for one in answers.values)
+    tallies: list[Any] = [one.tally for one in answers.values]
+    shares = [one.n_outliers / max(one.n_rows, 1) for one in tallies]
+    flagged = float(np.average(shares, weights=[one.weight for one in answers.values]))
     return fit, Check(is_finite, flagged, problem.settings.max_outliers, fit.r_squared)

@@ -1,19 +1,19 @@
 """The rounds on samples: each shard's own fit, and the vote between the candidates."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from quorumfit.contracts import Flags, Floats, Shard
 from quorumfit.models.frame import Chunk
-from quorumfit.models.glm.estimate import Estimate
 from quorumfit.models.glm.fusion import Estimates
+from quorumfit.models.glm.matrices import MatrixSum, score_of
 from quorumfit.models.glm.newton import NormalEquations
 from quorumfit.models.glm.problem import Problem
 from quorumfit.models.glm.search import high_breakdown_fit
-from quorumfit.models.glm.sums import MatrixSum, score_of
-from quorumfit.models.robust.cut import N_BINS, histogram
-from quorumfit.models.robust.leverage import Limits, Outskirts, Spread, central_rows
+from quorumfit.models.robust.leverage import Limits, Outskirts
+from quorumfit.models.robust.spread import Spread, central_rows
 from quorumfit.models.robust.vote import Ballot
 from quorumfit.models.screens import require, require_finite, require_gram
 from quorumfit.numerics.quantiles import sketch
@@ -58,11 +58,16 @@ class Propose:
         if len(sample.z) == 0:
             thetas, gram, scale = np.zeros(self._shape), np.zeros((len(design),) * 2), 0.0
         elif settings.is_numeric:
-            thetas, gram, scale = high_breakdown_fit(problem, sample, share * self.ridge, self.n_shards, self.search_size)
+            thetas, gram, scale = high_breakdown_fit(
+                problem, sample, share * self.ridge, self.n_shards, self.search_size
+            )
         else:
-            equations = NormalEquations(design, settings.family, self.ridge * (1 if settings.refine else share))
+            equations = NormalEquations(
+                design, settings.family, self.ridge * (1 if settings.refine else share)
+            )
             fits = [self._plain_fit(equations, sample, at) for at in range(settings.n_targets)]
-            thetas, gram, scale = np.reshape(fits, self._shape), design.gram(sample, np.ones(len(sample.z))), 1.0
+            thetas, scale = np.reshape(fits, self._shape), 1.0
+            gram = design.gram(sample, np.ones(len(sample.z)))
         per_row = 1 / max(n_sampled, 1)
         return Proposal(thetas, gram * per_row, totals * per_row, scale, spread, n_sampled, density)
 
@@ -97,7 +102,9 @@ class Propose:
         problem.sampler.screen(answer.density)
         require(answer.n_sampled > 0 or not answer.density, "it claims weight without rows")
         require_finite(answer.thetas, self._shape, "estimate")
-        require_finite(answer.totals, (problem.settings.n_targets, answer.totals.shape[1]), "totals")
+        require_finite(
+            answer.totals, (problem.settings.n_targets, answer.totals.shape[1]), "totals"
+        )
         require(np.abs(answer.thetas).max() < 1e140, "it is absurd")
         require_gram(answer.gram, len(problem.design))
         require(answer.gram[0, 0] <= 1 + 1e-9, "its Gram matrix counts too many rows")
@@ -156,7 +163,9 @@ class Vote:
         is_near[far.rows] = voters[far.rows[far.groups < len(limits.cells)]] = False
 
         def ballot(rows: Flags) -> Ballot:
-            return Ballot.of(misses[:, rows], density * rows.sum() / max(len(rows), 1), self.n_shards)
+            return Ballot.of(
+                misses[:, rows], density * rows.sum() / max(len(rows), 1), self.n_shards
+            )
 
         near = ballot(is_near)
         everyone = near if (voters == is_near).all() else ballot(voters)
@@ -165,19 +174,25 @@ class Vote:
 
     def _misses(self, sample: Chunk, eta: Floats) -> Floats:
         """Return the size of each row's residual under each candidate."""
-        family, n_targets = self.problem.settings.family, self.problem.settings.n_targets
+        family: Any = self.problem.settings.family
+        n_targets = self.problem.settings.n_targets
         if self.problem.settings.is_numeric:
             return family.residuals(sample.targets, eta)
         etas = eta.reshape(len(self.candidates), n_targets, family.n_predictors, -1)
         squares = np.zeros((len(self.candidates), len(sample.z)))
         for at in range(n_targets):
             is_label = family.statistics(sample.targets[:, at:])[:, None]
-            squares += np.square(is_label - family.probabilities(etas[:, at].swapaxes(0, 1))).sum(axis=0)
+            misses = is_label - family.probabilities(etas[:, at].swapaxes(0, 1))
+            squares += np.square(misses).sum(axis=0)
         return np.sqrt(squares)
 
     def screen(self, answer: Opinion, n_rows: int | None) -> None:
         for ballot in (answer.near, answer.everyone):
             self.problem.sampler.screen(ballot.density)
             ballot.screen(len(self.candidates), self.n_shards)
-        require_finite(answer.fitted, (min(len(answer.fitted), _N_FITTED), len(self.candidates)), "fitted values")
+        require_finite(
+            answer.fitted,
+            (min(len(answer.fitted), _N_FITTED), len(self.candidates)),
+            "fitted values",
+        )
         answer.outskirts.screen(self.limits)

@@ -1,64 +1,31 @@
 """The pass over a shard's rows that serves each refinement, and the closing audit."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
 from quorumfit.contracts import Flags, Floats, Shard, Tally
-from quorumfit.models.design import Design, mirror
 from quorumfit.models.frame import Chunk
-from quorumfit.models.glm.admission import Evidence, weigh_evidence
+from quorumfit.models.glm.admission import Evidence, EvidenceSum
 from quorumfit.models.glm.estimate import Estimate, Judged
-from quorumfit.models.glm.family import Family, Likelihood
+from quorumfit.models.glm.family import Likelihood
+from quorumfit.models.glm.matrices import MatrixSum, score_of
 from quorumfit.models.glm.problem import Problem
+from quorumfit.models.glm.weighting import ResidualWeighting
 from quorumfit.models.robust.leverage import MOST_EXCESS, FarRows, Limits
-from quorumfit.models.screens import require, require_finite, require_gram, require_tally, require_weight
+from quorumfit.models.screens import (
+    require,
+    require_finite,
+    require_gram,
+    require_tally,
+    require_weight,
+)
 from quorumfit.models.tally import Tallier
 from quorumfit.numerics.quantiles import sketch
 
 _N_FITTED, _MOST_SORTED = 40, 5_000
 #: Most rows of a level lie within this many scales, unless it has over twice the usual noise.
 _CLOSE = 1.5
-
-
-def score_of(design: Design, chunk: Chunk, family: Family, scores: Floats) -> Floats:
-    """Return the sum over rows of their `scores` times the design, parameter by parameter."""
-    slopes = [design.rmatvec(chunk, one) for one in scores[: family.n_predictors]]
-    return np.concatenate([*slopes, scores[family.n_predictors :].sum(axis=1)])
-
-
-class MatrixSum:
-    """Adds up a matrix with a row and a column for each parameter, such as the information."""
-
-    def __init__(self, design: Design, family: Family) -> None:
-        self._design, self._last, self._n_extras = design, family.n_predictors, family.n_extras
-        self._blocks = np.zeros((self._last * (self._last + 1) // 2, len(design), len(design)))
-        self._border = np.zeros((self._n_extras, self._last * len(design) + self._n_extras))
-
-    def add(self, chunk: Chunk, entry: Callable[[int, int], Floats], weights: Floats) -> None:
-        """Add rows whose own matrix, by predictors and extras, has `entry(a, b)` for a ≥ b."""
-        design, last, blocks = self._design, self._last, iter(self._blocks)
-        for a in range(last):
-            for b in range(a + 1):
-                design.add_gram(chunk, weights * entry(a, b), next(blocks))
-        for j, row in enumerate(self._border):
-            sums = [design.rmatvec(chunk, weights * entry(last + j, b)) for b in range(last)]
-            sums.append(np.array([weights @ entry(last + j, last + k) for k in range(j + 1)]))
-            row[: last * len(design) + j + 1] += np.concatenate(sums)
-
-    def total(self) -> Floats:
-        if self._last == 1 and not self._n_extras:
-            return mirror(self._blocks[0])
-        size, blocks = len(self._design), iter(self._blocks)
-        lower = np.zeros((self._border.shape[1],) * 2)
-        for a in range(self._last):
-            for b in range(a + 1):
-                block = next(blocks) if a == b else mirror(next(blocks))
-                lower[a * size : (a + 1) * size, b * size : (b + 1) * size] = block
-        lower[self._last * size :] = self._border
-        return mirror(lower)
 
 
 @dataclass(frozen=True)
@@ -80,7 +47,9 @@ class Sums:
     n_in_tails: float
     table: Floats  # of the rows that are not far out, or have proved themselves
     fitted: Floats  # quantiles, over the same rows
-    terms: Floats  # the design summed over the close rows, the other counted, the uncounted, the wild
+    terms: (
+        Floats  # the design summed over the close rows, the other counted, the uncounted, the wild
+    )
     calibration: Floats
     evidence: Evidence | None
     meat: Floats | None
@@ -114,7 +83,7 @@ class Summarize:
 
     def __call__(self, shard: Shard) -> Summary:
         design, tallier = self.problem.design, Tallier(self.with_mask)
-        adders = [_Adder(self, at) for at in range(len(self.estimates))]
+        adders = [_Adder(self, estimate) for estimate in self.estimates]
         n_rows, weight, n_seen = 0, 0.0, 0
         for chunk in self.problem.chunks(shard, self.on_sample):
             n_rows += int(np.count_nonzero(chunk.weights))
@@ -133,7 +102,9 @@ class Summarize:
 
     def screen(self, answer: Summary, n_rows: int | None) -> None:
         problem = self.problem
-        require_weight(answer.weight * problem.row_weight, answer.n_rows, n_rows, problem.sampler.layout)
+        require_weight(
+            answer.weight * problem.row_weight, answer.n_rows, n_rows, problem.sampler.layout
+        )
         require(answer.n_rows <= answer.n_seen, "it counts too many rows")
         for estimate, sums in zip(self.estimates, answer.sums, strict=True):
             self._screen_sums(estimate, sums, answer.weight * (1 + 1e-9))
@@ -156,7 +127,9 @@ class Summarize:
         require(sums.score[0] ** 2 <= weight * sums.squares * (1 + 1e-9), "its score is impossible")
         has_excess = self.is_audit and estimate.weighting.slopes(np.empty(0)) is not None
         wanted = (self.with_information, self.is_audit, has_excess)
-        for is_wanted, matrix in zip(wanted, (sums.information, sums.meat, sums.excess), strict=True):
+        for is_wanted, matrix in zip(
+            wanted, (sums.information, sums.meat, sums.excess), strict=True
+        ):
             require((matrix is not None) == is_wanted, "it is incomplete")
             if matrix is not None:
                 require_gram(matrix, size, "information")
@@ -170,8 +143,8 @@ class Summarize:
 class _Adder:
     """Builds the `Sums` of one estimate, chunk by chunk."""
 
-    def __init__(self, question: Summarize, at: int) -> None:
-        self._question, self._at, self._estimate = question, at, question.estimates[at]
+    def __init__(self, question: Summarize, estimate: Estimate) -> None:
+        self._question, self._estimate = question, estimate
         self._design = design = question.problem.design
         family, is_audit = self._estimate.family, question.is_audit
         has_excess = is_audit and self._estimate.weighting.slopes(np.empty(0)) is not None
@@ -179,12 +152,15 @@ class _Adder:
             MatrixSum(design, family) if is_wanted else None
             for is_wanted in (question.with_information, is_audit, has_excess)
         ]
-        self._score, self._scalars = np.zeros(len(self._estimate.parameters)), np.zeros(10)
-        self._totals = family.statistics(np.empty((0, question.problem.sampler.layout.n_targets))).sum(axis=1)
+        self._score = np.zeros(len(self._estimate.parameters))
+        self._scalars = {field.name: 0.0 for field in fields(Sums) if field.type is float}
+        self._totals = family.statistics(
+            np.empty((0, question.problem.sampler.layout.n_targets))
+        ).sum(axis=1)
         self._table = np.zeros(self._estimate.weighting.table_shape)
         self._terms, self._fitted = np.zeros((4, len(design))), [np.empty(0)]
         self._calibration = np.zeros((3, 3))
-        self._evidence: Evidence | None = None
+        self._evidence = EvidenceSum(estimate, question.limits.n_groups, question.entering)
 
     def add(self, chunk: Chunk, rebased: Chunk, far: FarRows, judged: Judged) -> None:
         family, weighting, rows = self._estimate.family, self._estimate.weighting, judged.rows
@@ -192,8 +168,9 @@ class _Adder:
         if len(judged.left_out):
             eligible = eligible.copy()
             eligible[judged.left_out] = 0
-        if len(far.rows):
-            self._add_evidence(chunk, far, judged, eligible, robust)
+        if len(far.rows) and not self._question.on_sample:
+            entering = self._evidence.add(chunk, far, judged)
+            eligible[entering], robust[entering] = chunk.weights[entering], 1
         weights, counted = eligible * robust, eligible * (robust > 0)
         likelihood = family.likelihood(rows.y, rows.eta, rows.extras)
         pulls = likelihood.scores * weights
@@ -202,49 +179,46 @@ class _Adder:
         slopes, variances = weighting.slopes(robust), np.square(judged.scales)
         doubted = judged.left_out[judged.n_unproven :]
         doubted_weights = chunk.weights[doubted] * robust[doubted]
-        self._scalars += (
-            weights @ likelihood.loss,
-            weights.sum(),
-            weights.sum() if slopes is None else eligible @ slopes,
-            counted.sum(),
-            np.vdot(pulls[: family.n_predictors], likelihood.scores[: family.n_predictors] * robust),
-            weights @ variances,
-            weights @ variances**2,
-            doubted_weights.sum(),
-            doubted_weights @ (likelihood.loss[doubted] / judged.excess[judged.n_unproven :]),
-            counted[far.tail_rows].sum(),
-        )
+        scores, last = likelihood.scores, family.n_predictors
+        scalars = {
+            "loss": weights @ likelihood.loss,
+            "weight": weights.sum(),
+            "slope": weights.sum() if slopes is None else eligible @ slopes,
+            "n_counted": counted.sum(),
+            "squares": np.vdot(pulls[:last], scores[:last] * robust),
+            "variances": weights @ variances,
+            "fourth_powers": weights @ variances**2,
+            "n_doubted": doubted_weights.sum(),
+            "doubted_loss": doubted_weights
+            @ (likelihood.loss[doubted] / judged.excess[judged.n_unproven :]),
+            "n_in_tails": counted[far.tail_rows].sum(),
+        }
+        for name, value in scalars.items():
+            self._scalars[name] += float(value)
         self._add_matrices(rebased, likelihood, eligible, robust, slopes)
         weighting.tabulate(rows, judged.allowed, eligible, self._table)
-        if self._question.problem.settings.is_numeric:
+        if isinstance(weighting, ResidualWeighting):
             self._calibration += weighting.calibration(rows, judged.allowed, weights)
             stride = 1 if len(weights) <= _MOST_SORTED else len(weights) // 500
             self._fitted.append(rows.eta[0, ::stride][counted[::stride] > 0])
         if len(self._design.indicators):
-            others, wild = chunk.weights - counted, np.zeros(len(counted))
-            at = far.rows[far.excess >= MOST_EXCESS]
-            wild[at], others[at] = others[at], 0
-            close = counted
-            if self._question.problem.settings.is_numeric:
-                close = counted * (weighting.outlyingness(rows, judged.allowed) < _CLOSE)
-            parts = np.array([close, counted - close, others, wild])
-            for sums, part in zip(self._terms, parts, strict=True):
-                sums += self._design.rmatvec(chunk, part) if part.any() else 0
-            if len(tied := self._design.indicators[self._design.indicators < self._design.width]):
-                offsets = chunk.z[:, tied] - self._design.middle[tied]
-                self._terms[:3, tied] -= parts[:3] @ (offsets * (np.abs(offsets) > 1.5))
+            self._add_terms(chunk, far, judged, counted)
 
-    def _add_evidence(
-        self, chunk: Chunk, far: FarRows, judged: Judged, eligible: Floats, robust: Floats
-    ) -> None:
-        """Add what the far rows show, and give their weights to those that are entering."""
-        question: Any = self._question
-        evidence, follow = weigh_evidence(self._estimate, judged, chunk, far, question.limits.n_groups)
-        self._evidence = evidence if self._evidence is None else self._evidence + evidence
-        if question.entering is not None:
-            rows = far.rows[question.entering[far.groups] & follow]
-            eligible[rows] = chunk.weights[rows]
-            robust[rows] = 1
+    def _add_terms(self, chunk: Chunk, far: FarRows, judged: Judged, counted: Floats) -> None:
+        """Count how each level's rows fare, so that none is lost whole."""
+        weighting, rows = self._estimate.weighting, judged.rows
+        others, wild = chunk.weights - counted, np.zeros(len(counted))
+        at = far.rows[far.excess >= MOST_EXCESS]
+        wild[at], others[at] = others[at], 0
+        close = counted
+        if self._question.problem.settings.is_numeric:
+            close = counted * (weighting.outlyingness(rows, judged.allowed) < _CLOSE)
+        parts = np.array([close, counted - close, others, wild])
+        for sums, part in zip(self._terms, parts, strict=True):
+            sums += self._design.rmatvec(chunk, part) if part.any() else 0
+        if len(tied := self._design.indicators[self._design.indicators < self._design.width]):
+            offsets = chunk.z[:, tied] - self._design.middle[tied]
+            self._terms[:3, tied] -= parts[:3] @ (offsets * (np.abs(offsets) > 1.5))
 
     def _add_matrices(
         self,
@@ -257,25 +231,27 @@ class _Adder:
         information, meat, excess = self._matrices
         scores = likelihood.scores
         if information:
-            information.add(chunk, self._estimate.weighting.curvature(likelihood), eligible * robust)
+            information.add(
+                chunk, self._estimate.weighting.curvature(likelihood), eligible * robust
+            )
         if meat:
             meat.add(chunk, lambda a, b: scores[a] * scores[b], eligible * robust**2)
         if excess and slopes is not None:
             excess.add(chunk, likelihood.curvature, eligible * (robust - slopes).clip(0))
 
     def total(self) -> Sums:
-        information, meat, excess = (one and one.total() for one in self._matrices)
+        information, meat, excess = (one.total() if one else None for one in self._matrices)
         fitted = sketch(np.sort(np.concatenate(self._fitted)), _N_FITTED)
         return Sums(
-            self._score,
-            information,
-            self._totals,
-            *self._scalars.tolist(),
-            self._table,
-            fitted,
-            self._terms,
-            self._calibration,
-            self._evidence,
-            meat,
-            excess,
+            score=self._score,
+            information=information,
+            totals=self._totals,
+            table=self._table,
+            fitted=fitted,
+            terms=self._terms,
+            calibration=self._calibration,
+            evidence=self._evidence.total,
+            meat=meat,
+            excess=excess,
+            **self._scalars,
         )

@@ -50,14 +50,16 @@ class Tuner:
             limit, has_collapsed = cut(own, RESIDUALS, own_keep)
             if len(table) == 1 and not self.majority.has_few_rows and has_normal_core(restated):
                 if not restated.has_long_tail():
-                    # Where the noise is normal, a new row is an outlier long before it leaves a gap.
+                    # In normal noise, a new row is an outlier long before it leaves a gap.
                     rare = -float(ndtri(0.5 / self.majority.n_rows**2))
                     limit = min(limit, max(rare, quantile(sizes, 1.0)))
                 elif not has_collapsed and old.has_collapsed:
                     limit, has_collapsed = old.cutoff, True  # What lay past a gap is still error.
             cutoff, old = max(cutoff, limit), replace(old, has_collapsed=has_collapsed)
         cutoff = max(cutoff, 1.11 * quantile(sizes, keep))
-        return replace(old, variance=variance, cutoff=cutoff, tuning=max(tuning, cutoff), resolution=resolution)
+        return replace(
+            old, variance=variance, cutoff=cutoff, tuning=max(tuning, cutoff), resolution=resolution
+        )
 
     def first_plain(
         self, trimmed: ResidualWeighting, residuals: Floats, shares: Floats, n_rows: int
@@ -92,13 +94,19 @@ class Tuner:
 
 def rows_moved(old: ResidualWeighting, new: ResidualWeighting, table: Floats) -> float:
     """Return by how many rows' worth two weightings differ, on a histogram made under the old."""
-    assert old.strata is not None
-    sizes = np.outer(old.variance(old.strata), SIZES)
+    strata = old.strata
+    assert strata is not None
+    sizes = np.outer(old.variance(strata), SIZES)
 
     def weights(weighting: ResidualWeighting) -> Floats:
-        scaled = sizes / weighting.variance(old.strata)[:, None]
+        scaled = sizes / weighting.variance(strata)[:, None]
         if weighting.tuning == np.inf:
             return (0.5 + 10 * np.log(weighting.cutoff / scaled)).clip(0, 1)
         return np.square(1 - np.square(np.minimum(scaled / weighting.tuning, 1)))
 
-    return float(np.vdot(table.sum(axis=(0, 2)), np.square(weights(new) - weights(old)) * np.minimum(SIZES, old.tuning)**2))
+    return float(
+        np.vdot(
+            table.sum(axis=(0, 2)),
+            np.square(weights(new) - weights(old)) * np.minimum(SIZES, old.tuning) ** 2,
+        )
+    )

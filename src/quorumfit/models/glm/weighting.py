@@ -10,14 +10,17 @@ from quorumfit.contracts import Flags, Floats
 from quorumfit.models.design import Design
 from quorumfit.models.frame import Chunk
 from quorumfit.models.glm.family import Likelihood
-from quorumfit.models.robust.cut import within
 from quorumfit.models.glm.multinomial import Multinomial
 from quorumfit.models.glm.problem import NO_TIES, Ties
+from quorumfit.models.robust.cut import within
 from quorumfit.models.robust.residuals import Residuals, VarianceFunction
 from quorumfit.numerics.histograms import N_BINS, count_residuals
 
-import os, json
-P = dict(K=6, R=3, L=1.5) | json.loads(os.environ.get("P", "{}"))
+#: A row in a long tail is doubted if it misses by so many scales, and by so many times what it
+#: would without its far cells. Less loses honest rows of the benchmarks' real tables.
+_WIDE_MISS, _WORSE_FOR_ITS_CELLS = 6.0, 3.0
+#: A label is absurd if it is this many times less likely than the least noise would make it.
+_ABSURD = np.exp(1.5)
 #: Past this leverage, a billion scales out, a row is wild and its rounding excuses no more.
 _FARTHEST_ROUNDING = 1e18
 #: Rows just outside a window of this many scales stand for as many that are inside by chance.
@@ -68,7 +71,8 @@ class ResidualWeighting:
             scales = self.variance(fitted)
         else:
             # A wrong cell can make a fitted value large, and must not be excused by that.
-            scales = self.variance(np.minimum(fitted, np.maximum(rows.family.linearized(rows.y), self.variance.fitted[-1])))
+            most = np.maximum(rows.family.linearized(rows.y), self.variance.fitted[-1])
+            scales = self.variance(np.minimum(fitted, most))
         if rows.ratios is not None:
             scales *= rows.ratios
         if self.resolution > 1e-9 * self.variance.scales.min():
@@ -110,8 +114,11 @@ class ResidualWeighting:
         """Return a value above one for the rows that miss widely, and only for lying far out."""
         scales = self.scales(near)
         # A target at an atom follows no cell, so only a miss past the cutoff speaks against one.
-        wide = np.where(np.isin(far.y[:, 0], self.ties.atoms), max(self.cutoff, P["K"]), P["K"]) if len(self.ties.atoms) else P["K"]
-        return self.outlyingness(far, scales) / np.maximum(wide + margins / scales, P["R"] * self.outlyingness(near, scales))
+        wide = np.full(len(scales), _WIDE_MISS)
+        if len(self.ties.atoms):
+            wide[np.isin(far.y[:, 0], self.ties.atoms)] = max(self.cutoff, _WIDE_MISS)
+        without = _WORSE_FOR_ITS_CELLS * self.outlyingness(near, scales)
+        return self.outlyingness(far, scales) / np.maximum(wide + margins / scales, without)
 
     def slopes(self, weights: Floats) -> Floats | None:
         """Return ψ′ of the rows that have these `weights`, if it is not the weights themselves."""
@@ -199,12 +206,16 @@ class LabelWeighting:
     def doubts(self, far: Rows, near: Rows, margins: Floats) -> Floats:
         """Return a value above one for the labels that are absurd, and only for lying far out."""
         is_far = (far.eta != near.eta).any(axis=0)
-        return far.family.likelihood(far.y, far.eta, far.extras).loss * is_far / (self._absurd + margins)
+        return (
+            far.family.likelihood(far.y, far.eta, far.extras).loss
+            * is_far
+            / (self._absurd + margins)
+        )
 
     @property
     def _absurd(self) -> float:
-        """The loss of a label that is 400 times less likely than the rarest class is."""
-        return P["L"] - float(np.log(self.least_noise))
+        """The loss of an absurd label."""
+        return float(np.log(_ABSURD / self.least_noise))
 
     def slopes(self, weights: Floats) -> None:
         return None

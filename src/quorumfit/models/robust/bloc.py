@@ -5,7 +5,7 @@ from scipy.special import expit
 
 from quorumfit.contracts import Flags, Floats
 
-_FEWEST_SHARDS = 8
+FEWEST_SHARDS = 8
 #: A bloc holds at least this share of the shards, and is likelier by this much than mere variety.
 _LEAST_SHARE, _LEAST_EVIDENCE = 0.15, 1.0
 _LEAST_GAP = 2.5  # between the camps, in standard errors of a typical shard
@@ -17,7 +17,7 @@ _TRACY_WIDOM = 3.3  # its 99.9% point
 def widest_direction(pulls: Floats) -> Floats | None:
     """Return the direction in which standard normal pulls spread more than chance allows."""
     n_shards, n_terms = pulls.shape
-    if n_shards < _FEWEST_SHARDS or n_terms == 0:
+    if n_shards < FEWEST_SHARDS or n_terms == 0:
         return None
     spreads, directions = np.linalg.eigh(pulls.T @ pulls / n_shards)
     # The largest eigenvalue of pure noise follows the Tracy-Widom law (Johnstone, 2001).
@@ -26,7 +26,7 @@ def widest_direction(pulls: Floats) -> Floats | None:
     return directions[:, -1] if n_shards * spreads[-1] > edge else None
 
 
-def find_bloc(offsets: Floats, variances: Floats, voice: Floats) -> Flags:
+def find_bloc(offsets: Floats, variances: Floats, votes: Floats) -> Flags:
     """Flag the lesser of two camps, if two camps explain the offsets better than one wide one.
 
     Within each camp only noise may part the shards, so sites that differ in all manner of ways
@@ -49,5 +49,5 @@ def find_bloc(offsets: Floats, variances: Floats, voice: Floats) -> Flags:
     is_apart = np.ptp(means) > _LEAST_GAP * np.sqrt(np.median(variances))
     if not (is_tight and is_apart) or (in_camps - in_one).sum() < _LEAST_EVIDENCE:
         return nobody
-    bloc = members > 0.5 if voice @ members < voice.sum() / 2 else members < 0.5
-    return bloc if bloc.mean() >= _LEAST_SHARE and 2 * voice @ bloc < voice.sum() else nobody
+    bloc = members > 0.5 if votes @ members < votes.sum() / 2 else members < 0.5
+    return bloc if bloc.mean() >= _LEAST_SHARE and 2 * votes @ bloc < votes.sum() else nobody

@@ -22,7 +22,7 @@ _SPARE_ROWS, _SPARE_ROWS_A_COLUMN = 75, 5
 #: A cluster lies this many deviations of the other rows away, and so many of both sides' together.
 #: Splits of one normal, uniform or log-normal column stay below them.
 _LEAST_GAP, _LEAST_GAP_OF_BOTH = 4.5, 2.5
-#: This stretch of the way to a cluster holds under this share of its rows. A long tail's holds more.
+#: This stretch of the way to a cluster holds under this share of its rows. A tail's holds more.
 _VALLEY, _SPARSE = 0.1, 0.25
 _ALIKE = 0.5  # the correlation of two axes that show the same cluster
 
@@ -61,7 +61,9 @@ def _clearest(sample: Chunk, design: Design, measured: Flags) -> Floats | None:
         # A direction that is chosen for a few rows sets them apart even in pure noise.
         by_choice = (size / len(members)) ** 0.5
         needed = max(_LEAST_GAP, _LEAST_GAP_OF_BOTH * (1 + own / other)) + by_choice
-        if gap > clearest * needed and has_valley(*valley_counts((ordered - here) / (there - here)), n_rows):
+        if gap > clearest * needed and has_valley(
+            *valley_counts((ordered - here) / (there - here)), n_rows
+        ):
             axis = direction @ whitener
             axis[0] -= here
             best, clearest = axis / (there - here), gap / needed * (1 + 1e-6)
@@ -70,7 +72,7 @@ def _clearest(sample: Chunk, design: Design, measured: Flags) -> Floats | None:
 
 def valley_counts(along: Floats) -> tuple[int, int]:
     """Count the rows on the way to a cluster, and those in it."""
-    return np.count_nonzero(np.abs(along - HALFWAY) < _VALLEY), np.count_nonzero(along > HALFWAY)
+    return int(np.sum(np.abs(along - HALFWAY) < _VALLEY)), int(np.sum(along > HALFWAY))
 
 
 def has_valley(n_between: Any, n_members: Any, n_rows: Any) -> Any:
@@ -92,7 +94,7 @@ def _whitener(sample: Chunk, design: Design, measured: Flags) -> Floats:
     gram = design.gram(sample, np.full(len(sample.z), 1 / len(sample.z)))
     numbers = 1 + np.argsort(measured, kind="stable")
     order = np.concatenate([design.sparse[design.sparse >= design.width], [0], numbers])
-    return design.factor(gram, order).whitener(last=np.count_nonzero(measured), whole=True).T
+    return design.factor(gram, order).whitener(last=int(measured.sum()), whole=True).T
 
 
 def agreed_axes(axes: Floats, weights: Floats, mean: Floats, gram: Floats) -> Floats:

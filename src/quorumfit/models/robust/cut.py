@@ -25,8 +25,9 @@ class Gap(NamedTuple):
     drop: float  # the hazard rate must fall to this share
 
 
-#: Columns are lumpy, so only a factor of 3.7 parts errors from honest cells. Sums of many effects
-#: are smooth. These are the widest gaps that find the errors of the benchmarks' real tables.
+#: Columns are lumpy, so only a factor of 7.4 parts errors from honest cells, or of 3.7 if they are
+#: rare. Sums of many effects are smooth. These are the widest gaps that find the errors of the
+#: benchmarks' real tables.
 CELLS, RARE_CELLS, DISTANCES, RESIDUALS = Gap(20, 0.1), Gap(13, 0.1), Gap(4, 0.3), Gap(3, 0.3)
 
 
@@ -35,7 +36,9 @@ def cut(counts: Floats, gap: Gap, keep: float) -> tuple[float, bool]:
 
     Also say whether the tail collapsed there. If not, the limit lies past every row.
     """
-    place, has_collapsed = find_collapse(counts.reshape(-1, N_BINS), float(keep), gap.width, gap.drop)
+    place, has_collapsed = find_collapse(
+        counts.reshape(-1, N_BINS), float(keep), gap.width, gap.drop
+    )
     return float(np.exp(LOWEST + BIN * place)), has_collapsed
 
 

@@ -1,6 +1,6 @@
 """Decides which shards to set aside because they disagree with the rest.
 
-Honest shards differ too: seasons, sites, a sort order. So a shard dissents only when its
+Honest shards differ too: seasons, sites, a sort order. So a shard is rejected only when its
 disagreement is beyond chance, large enough to matter, and far beyond that of a typical shard.
 """
 
@@ -15,14 +15,14 @@ from quorumfit.contracts import Flags, Floats
 from quorumfit.numerics.quantiles import weighted_median
 
 #: The chance, in one fit, that noise alone takes some shard past the test.
-_FALSE_ALARM = 1e-3
-#: A dissenter lies this many times as far from the consensus as the typical shard does.
+FALSE_ALARM = 1e-3
+#: A rejected shard lies this many times as far from the consensus as the typical shard does.
 _FAR = 5.0
 #: It is also beyond this many standard deviations of the shards that agree.
 _SPREADS = 4.0
-#: Offsets below this many noise scales never count, and with few witnesses the bar is higher.
+#: Offsets below this many noise scales never count, and with few peers the bar is higher.
 _NEGLIGIBLE = 0.1
-_NEGLIGIBLE_FOR_ONE_WITNESS = 0.7
+_NEGLIGIBLE_FOR_ONE_PEER = 0.7
 _MAX_PASSES = 6
 
 
@@ -37,8 +37,8 @@ class Homogeneity:
     dof: Floats
     size: Floats  # the rows behind the statistic
     weights: Floats
-    sound: Flags  # most of its rows fit, so it may serve as a witness
-    variances_slack: float = 1.0
+    sound: Flags  # most of its rows fit, so it has a vote
+    overdispersion: float = 1.0  # of the statistics, beyond chi-square
     far: float = _FAR
     spreads: float = _SPREADS
     negligible: float = _NEGLIGIBLE
@@ -77,23 +77,30 @@ class Homogeneity:
     @cached_property
     def least_limits(self) -> Floats:
         """The statistics up to which shards agree, however alike the others are."""
-        voice = self.voice
-        n_witnesses = max(voice.sum() ** 2 / (voice @ voice) / 2, 1.0)
-        negligible = max(self.negligible, _NEGLIGIBLE_FOR_ONE_WITNESS / n_witnesses)
-        return self.variances_slack * chdtri(np.maximum(self.dof, 1), _FALSE_ALARM / len(voice)) + self.size * negligible**2
+        votes = self.votes
+        n_peers = max(votes.sum() ** 2 / (votes @ votes) / 2, 1.0)
+        negligible = max(self.negligible, _NEGLIGIBLE_FOR_ONE_PEER / n_peers)
+        return (
+            self.overdispersion * chdtri(np.maximum(self.dof, 1), FALSE_ALARM / len(votes))
+            + self.size * negligible**2
+        )
 
     def _typical_excess(self, statistics: Floats) -> float:
-        return float(weighted_median((statistics - self.dof) / np.maximum(self.size, 1), self.voice))
+        return float(
+            weighted_median((statistics - self.dof) / np.maximum(self.size, 1), self.votes)
+        )
 
     def limits(self, statistics: Floats) -> Floats:
         """Return the largest statistic with which each shard still agrees."""
-        voice = self.voice
-        typical = max(float(weighted_median(self._excess(statistics), voice)), 0.0)
+        votes = self.votes
+        typical = max(float(weighted_median(self._excess(statistics), votes)), 0.0)
         tolerated = self.far**2 * typical
         # The median was chosen to err low. Those who pass show how widely honest shards differ.
         for _ in range(_MAX_PASSES):
             limits = self.least_limits + self.size * tolerated
-            wider = self.spreads**2 * self._heterogeneity(statistics, voice * (statistics <= limits))
+            wider = self.spreads**2 * self._heterogeneity(
+                statistics, votes * (statistics <= limits)
+            )
             if not wider > tolerated:
                 break
             tolerated = wider
@@ -104,25 +111,25 @@ class Homogeneity:
         return np.sqrt(np.maximum(statistics - self.dof, 0) / np.maximum(self.size, 1))
 
     @cached_property
-    def voice(self) -> Floats:
-        """The say of the witnesses."""
-        voice = self.weights * self.sound
-        return voice if voice.any() else self.weights
+    def votes(self) -> Floats:
+        """The weights of the sound shards."""
+        votes = self.weights * self.sound
+        return votes if votes.any() else self.weights
 
     def _excess(self, statistics: Floats) -> Floats:
         noise = self.dof + 2 * np.sqrt(2 * self.dof)
         return (statistics - noise) / np.maximum(self.size, 1)
 
-    def _heterogeneity(self, statistics: Floats, voice: Floats) -> float:
+    def _heterogeneity(self, statistics: Floats, votes: Floats) -> float:
         """Return the mean squared offset, less twice the error with which noise lets us know it."""
-        weights = voice / max(voice.sum(), 1e-300) / np.maximum(self.size, 1)
-        excess = np.where(voice > 0, statistics - self.dof, 0)
+        weights = votes / max(votes.sum(), 1e-300) / np.maximum(self.size, 1)
+        excess = np.where(votes > 0, statistics - self.dof, 0)
         return float(weights @ excess - 2 * np.sqrt(2 * self.dof @ weights**2))
 
     def _quiet_half(self, statistics: Floats) -> Flags:
-        voice, loudness = self.voice, (statistics - self.dof) / np.maximum(self.size, 1)
+        votes, loudness = self.votes, (statistics - self.dof) / np.maximum(self.size, 1)
         order = np.argsort(loudness, kind="stable")
-        before = np.cumsum(voice[order]) - voice[order]
-        half = np.zeros(len(voice), dtype=bool)
-        half[order[before <= voice.sum() * (0.5 + 1e-9)]] = True
-        return half & (voice > 0)
+        before = np.cumsum(votes[order]) - votes[order]
+        half = np.zeros(len(votes), dtype=bool)
+        half[order[before <= votes.sum() * (0.5 + 1e-9)]] = True
+        return half & (votes > 0)

@@ -5,30 +5,34 @@ the rows whose Mahalanobis distance is too large.
 """
 
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy.linalg import null_space
 from scipy.special import chdtri
 
 from quorumfit.contracts import Flags, Floats, Ints
 from quorumfit.models.design import Design
 from quorumfit.models.frame import Chunk
-from quorumfit.models.robust.clusters import HALFWAY, MOST_CLUSTERS, agreed_axes, has_valley, valley_counts, without_clusters
-from quorumfit.models.robust.cut import CELLS, DISTANCES, N_BINS, RARE_CELLS, cut, histogram, quantile, within
+from quorumfit.models.robust.clusters import (
+    HALFWAY,
+    has_valley,
+    valley_counts,
+)
+from quorumfit.models.robust.cut import (
+    DISTANCES,
+    N_BINS,
+    cut,
+    histogram,
+    quantile,
+    within,
+)
 from quorumfit.models.screens import require, require_finite
 from quorumfit.numerics.far_cells import IN_A_TAIL, find_far_cells
-from quorumfit.numerics.histograms import count_cells
-from quorumfit.numerics.quantiles import middle, weighted_median
 
-#: Added to the correlations, so that a nearly exact relation between columns makes no row far.
-_LEAST_VARIANCE = 1e-4
-#: Of a column's cells that differ from its centre, at least this share is honest.
-_LEAST_HONEST, _RARE = 0.25, 0.1
 #: No normal cell lies this many scales out.
 TAIL = 5.0
+#: With few rows, only a cell this many scales out is taken for an error.
 _ABSURD = 100.0
 #: No level excuses a row that lies this many times as far out as a limit.
 MOST_EXCESS = 10.0
@@ -64,9 +68,16 @@ class Limits:
     def none(cls, design: Design) -> "Limits":
         """Return limits that every row passes."""
         width, n_terms = design.width, len(design)
-        clusters = np.empty((0, n_terms)), np.empty((0, width))
-        ellipsoid = design.middle, np.empty((width, 0)), np.inf
-        return cls(np.full(width - 1, np.inf), np.inf, *clusters, *ellipsoid, np.zeros(n_terms))
+        return cls(
+            cells=np.full(width - 1, np.inf),
+            tail=np.inf,
+            axes=np.empty((0, n_terms)),
+            directions=np.empty((0, width)),
+            mean=design.middle,
+            whitener=np.empty((width, 0)),
+            distance=np.inf,
+            exempt=np.zeros(n_terms),
+        )
 
     @property
     def n_groups(self) -> int:
@@ -81,7 +92,15 @@ class Limits:
     def far_rows(self, design: Design, chunk: Chunk) -> FarRows:
         z, n_cells = chunk.z, len(self.cells)
         groups, excess = np.empty(len(z), np.intp), np.empty(len(z))
-        find_far_cells(z, chunk.leverage, design.middle, self.cells.copy(), self.tail, groups, excess)
+        find_far_cells(
+            z,
+            chunk.leverage,
+            design.middle,
+            np.append(np.inf, self.cells),
+            self.tail,
+            groups,
+            excess,
+        )
         if self.distance < np.inf:
             rows = np.flatnonzero((chunk.leverage > self._safe_leverage(design)) & (groups < 0))
             ratios = self.distances(z.take(rows, axis=0)) / self.distance
@@ -92,7 +111,9 @@ class Limits:
             groups[rows], excess[rows] = group, position[rows] / HALFWAY
         is_exempt = np.zeros(len(z), dtype=bool)
         if self.exempt.any():
-            is_exempt = (excess < MOST_EXCESS) & (design.matvec(chunk, self.exempt[None])[0] > HALFWAY)
+            is_exempt = (excess < MOST_EXCESS) & (
+                design.matvec(chunk, self.exempt[None])[0] > HALFWAY
+            )
             groups[is_exempt & (groups >= 0)] = IN_A_TAIL
         rows = np.flatnonzero(groups >= 0)
         groups, excess, tail_rows = groups[rows], excess[rows], np.flatnonzero(groups == IN_A_TAIL)
@@ -139,14 +160,20 @@ class Limits:
 
     def for_few_rows(self) -> "Limits":
         """Few rows cannot vouch for far ones, so only absurd cells are set aside."""
-        return replace(self.without_clusters(), cells=self.cells.clip(_ABSURD), tail=np.inf, distance=np.inf)
+        return replace(
+            self.without_clusters(), cells=self.cells.clip(_ABSURD), tail=np.inf, distance=np.inf
+        )
 
     def outskirts(self, design: Design, sample: Chunk, far: FarRows) -> "Outskirts":
         has_distance = np.ones(len(sample.z), dtype=bool)
         has_distance[far.rows] = far.groups == self.n_groups - 1
         along = design.matvec(sample, self.axes) if len(self.axes) else np.empty((0, 0))
         distances = histogram(self.distances(sample.z)[has_distance])
-        return Outskirts(distances, np.array([valley_counts(one) for one in along], float).reshape(-1, 2), len(sample.z))
+        return Outskirts(
+            distances,
+            np.array([valley_counts(one) for one in along], float).reshape(-1, 2),
+            len(sample.z),
+        )
 
     def confirmed(self, seen: list["Outskirts"], weights: Floats, max_outliers: float) -> "Limits":
         """Keep the clusters, and the limit of the distance, at which all samples show a gap."""
@@ -157,7 +184,9 @@ class Limits:
         are_real = has_valley(between, members, n_rows) & (members < max_outliers * n_rows)
         no_gaps = np.concatenate([np.zeros(len(self.cells), bool), ~are_real, [not has_collapsed]])
         is_normal = _are_normal(counts * within(limit), self.whitener.shape[1])
-        return replace(self, distance=limit if self.distance < np.inf else np.inf, is_normal=is_normal).admitting(no_gaps)
+        return replace(
+            self, distance=limit if self.distance < np.inf else np.inf, is_normal=is_normal
+        ).admitting(no_gaps)
 
 
 @dataclass(frozen=True)
@@ -172,7 +201,9 @@ class Outskirts:
         require_finite(self.distances, (N_BINS,), "histogram")
         require_finite(self.valleys, (len(limits.axes), 2), "histogram")
         counts = np.append(self.valleys, [self.distances.sum(), self.distances.min()])
-        require(counts.min() >= 0 and counts.max() <= 1.001 * self.n_rows, "its counts do not add up")
+        require(
+            counts.min() >= 0 and counts.max() <= 1.001 * self.n_rows, "its counts do not add up"
+        )
 
 
 def _are_normal(distances: Floats, rank: int) -> bool:
@@ -190,108 +221,3 @@ def _cells_past(z: Floats, design: Design, limits: Floats | float) -> Floats:
         z -= design.middle
         z *= np.abs(z) > limits
     return z
-
-
-@dataclass(frozen=True)
-class Spread:
-    """What one shard's sample shows of how far out rows lie."""
-
-    cells: NDArray[np.float32]  # (n_numbers, 2, N_BINS): each column's histograms
-    mean: Floats  # of the terms, clusters included
-    axes: Floats
-
-    def screen(self, design: Design, n_sampled: int) -> None:
-        require(self.cells.shape == (design.width - 1, 2, N_BINS), "its histograms are misshapen")
-        adds_up = self.cells.sum(axis=(1, 2)).max(initial=0) <= 1.001 * n_sampled
-        require(adds_up and self.cells.min(initial=0) >= 0, "its histograms do not add up")
-        require_finite(self.mean, (len(design),), "mean")
-        require_finite(self.axes, (min(len(self.axes), MOST_CLUSTERS), len(design)), "clusters")
-        largest = max(np.abs(self.mean).max(), np.abs(self.axes).max(initial=0))
-        require(largest < 1e40, "its clusters are absurd")
-
-
-def central_rows(sample: Chunk, design: Design, tied: Flags) -> tuple[Chunk, Spread]:
-    """Return the rows from which a start is safe, and what the sample shows of the others.
-
-    No evidence is needed to leave a row out of the start, so the limits are the normal's.
-    """
-    counts = np.zeros((len(tied), 2, N_BINS))
-    count_cells(np.ascontiguousarray(sample.z[:, 1:]), design.middle[1:].copy(), counts)
-    mean = np.zeros(len(design))
-    if len(sample.z):
-        squares = np.square(np.subtract(sample.z, design.middle, order="F"))
-        for_sum, for_peak = _normal_limits(max(len(tied), 1))
-        sample = sample.take(_usual(sample.leverage, *for_sum) & _usual(squares.max(1), *for_peak))
-        mean = design.rmatvec(sample, np.full(len(sample.z), 1 / max(len(sample.z), 1)))
-    # A few wild cells leave an even dummy short of a tie, and its ones are still no cluster.
-    measured = ~tied & (3 * (sample.z == design.middle).sum(axis=0)[1:] <= len(sample.z))
-    sample, axes = without_clusters(sample, design, measured)
-    return sample, Spread(counts.astype(np.float32), mean, axes)
-
-
-def _usual(squares: Floats, rare: float, median: float) -> Flags:
-    """Flag the squares within twice the normal's `rare` one, or more if the typical one is more."""
-    return squares <= 2 * rare * max(1, middle(np.sort(squares)) / median)
-
-
-@cache
-def _normal_limits(n_numbers: int) -> tuple[list[float], list[float]]:
-    """Return the 99.9% and 50% points of a normal row's sum of squares, and of its largest."""
-    shares = np.array([1 - 1e-3, 0.5])
-    return chdtri(n_numbers, 1 - shares).tolist(), chdtri(1, 1 - shares ** (1 / n_numbers)).tolist()
-
-
-def agreed_limits(
-    design: Design,
-    tied: Flags,
-    spreads: list[Spread],
-    weights: Floats,
-    n_sampled: Floats,
-    gram: Floats,
-    max_outliers: float,
-) -> Limits:
-    """Pool the samples, each times its weight. `gram` is that of the rows that the shards fitted.
-
-    The limit of the distance is the normal's, until `with_distances` has a histogram to go by.
-    """
-    counts = sum(w * one.cells.astype(np.float64) for w, one in zip(weights, spreads, strict=True))
-    weights = weights * n_sampled
-    cells = np.array([_cell_limit(one, weights.sum(), max_outliers) for one in counts])
-    gram = gram / max(gram[0, 0], 1e-300)
-    covariance = gram[: design.width] - np.outer(gram[0, : design.width], gram[0])
-    axes = np.concatenate([one.axes for one in spreads])
-    if len(axes):
-        # A shard that is itself far out must not move the mean by more than its rows move a count.
-        means = np.array([one.mean for one in spreads])
-        typical, most = weighted_median(means, weights), np.sqrt(2 * _normal_limits(len(tied))[0][0])
-        mean = weights @ means.clip(typical - most, typical + most) / weights.sum()
-        axes = agreed_axes(axes, np.repeat(weights, [len(one.axes) for one in spreads]), mean, gram)
-    directions = axes @ covariance.T
-    directions /= np.maximum((directions * axes[:, : design.width]).sum(axis=1), 1e-300)[:, None]
-    whitener = _whitener(covariance[:, : design.width], tied)
-    if len(axes):  # A cluster is judged as such, and its rows' distances are those within it.
-        whitener = whitener @ null_space(directions @ whitener)
-    rank = whitener.shape[1]
-    distance = np.sqrt(2 * _normal_limits(rank)[0][0] / rank) if rank else np.inf
-    ellipsoid = gram[0, : design.width].copy(), whitener, float(distance)
-    return Limits(cells, TAIL, axes, directions, *ellipsoid, np.zeros(len(design)))
-
-
-def _cell_limit(counts: Floats, n_rows: float, max_outliers: float) -> float:
-    if (n_varying := counts.sum()) == 0:
-        return np.inf
-    # Setting honest rows aside does more harm the more they are, so many need the wider gap.
-    rules = (CELLS, max_outliers), (RARE_CELLS, min(max_outliers, _RARE))
-    return min(cut(counts, gap, max(1 - share * n_rows / n_varying, _LEAST_HONEST))[0] for gap, share in rules)
-
-
-def _whitener(covariance: Floats, tied: Flags) -> Floats:
-    """Whiten the columns that are not tied, so that a typical row has a length of one."""
-    measured = np.flatnonzero(np.append(False, ~tied) & (covariance.diagonal() > 1e-12))
-    whitener = np.zeros((len(covariance), len(measured)))
-    deviations = np.sqrt(covariance.diagonal()[measured])
-    correlations = covariance[np.ix_(measured, measured)] / np.outer(deviations, deviations)
-    variances, axes = np.linalg.eigh(correlations)
-    lengths = np.sqrt((variances.clip(0) + _LEAST_VARIANCE) * len(measured))
-    whitener[measured] = axes / deviations[:, None] / lengths
-    return whitener

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import chdtri, ndtr, pdtrc
 
 from quorumfit.contracts import Floats
-from quorumfit.models.robust.cut import LOG_EDGES, SIZES, cumulative, quantile, within
+from quorumfit.models.robust.cut import LOG_EDGES, cumulative, within
 from quorumfit.numerics.histograms import truncated_scales
 from quorumfit.numerics.scales import inlier_scale
 

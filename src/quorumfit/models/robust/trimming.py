@@ -30,15 +30,24 @@ def should_trim(tight: Residuals, plain: Residuals, n_cut: float, majority: Majo
     if n_cut > 0.5:
         tight = tight.below(quantile(tight.sizes, 1 - n_cut / tight.n_rows))
     has_few_rows = majority.has_few_rows
-    if not (_saves_enough(tight, plain, majority.n_free) if majority.n_rows < 5 * majority.n_free else tight.has_long_tail()):
+    if not (
+        _saves_enough(tight, plain, majority.n_free)
+        if majority.n_rows < 5 * majority.n_free
+        else tight.has_long_tail()
+    ):
         return False
     unit = VarianceFunction.constant(float(np.median(tight.scales)))
     ours, theirs = (quantile(one.in_scales(unit).sizes, 0.5) for one in (tight, plain))
-    if ours > _AS_TIGHT * theirs and not has_few_rows and has_normal_core(plain) and not plain.has_long_tail():
+    if (
+        ours > _AS_TIGHT * theirs
+        and not has_few_rows
+        and has_normal_core(plain)
+        and not plain.has_long_tail()
+    ):
         return False  # The plain fit holds the rows that the biweight lost, at no cost.
     # An honest tail thins out quickly past the shoulder, and errors are spread widely.
     beyond = max(beyond, tight.sizes @ (1 - within(_SHOULDER)))
-    spread = beyond / max(tight.sizes @ (within(_SHOULDER) - within(_CORE)), 1e-9)
+    spread = beyond / max(float(tight.sizes @ (within(_SHOULDER) - within(_CORE))), 1e-9)
     if (has_few_rows or spread > 0.3) and has_normal_core(tight):
         return True
     # A bad join, or a mirrored model, errs to both sides. Honest skew has one long side.
@@ -64,7 +73,10 @@ def _saves_enough(tight: Residuals, plain: Residuals, n_free: float) -> bool:
 
 def has_normal_core(residuals: Residuals) -> bool:
     """Say whether small residuals are normal and of one variance, as far as their number tells."""
-    counts, values = (residuals.counts.sum(axis=0) * within(_CORE)).ravel(), np.append(-SIZES, SIZES)
+    counts, values = (
+        (residuals.counts.sum(axis=0) * within(_CORE)).ravel(),
+        np.append(-SIZES, SIZES),
+    )
     if np.ptp(residuals.scales) > 0 or (n_rows := counts.sum()) < 1:
         return False
     offsets = values - counts @ values / n_rows
