@@ -182,6 +182,8 @@ class Limits:
         limit, has_collapsed = cut(counts, DISTANCES, 1 - max_outliers)
         n_rows = weights @ [one.n_rows for one in seen]
         are_real = has_valley(between, members, n_rows) & (members < max_outliers * n_rows)
+        # If most rows were taken for a cluster, the distances are those within the true one.
+        has_collapsed &= not (2 * members > n_rows).any()
         no_gaps = np.concatenate([np.zeros(len(self.cells), bool), ~are_real, [not has_collapsed]])
         is_normal = _are_normal(counts * within(limit), self.whitener.shape[1])
         return replace(

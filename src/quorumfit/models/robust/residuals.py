@@ -144,7 +144,7 @@ class Residuals:
 
     def has_long_tail(self) -> bool:
         """Say whether more rows lie far out than normal noise would put there."""
-        n_rows, far = self.n_rows, np.exp(LOG_EDGES[:-1])
+        n_rows, far = max(self.n_rows, 1), np.exp(LOG_EDGES[:-1])
         beyond = self.sizes[::-1].cumsum()[::-1].round()[far >= 2.5]
         due = n_rows * 2 * ndtr(-far[far >= 2.5])
         return bool((pdtrc(np.maximum(beyond - 1, 0), due) < 1 / n_rows)[beyond > 0].any())
