@@ -17,6 +17,7 @@ from quorumfit.models.glm.predictor import Predictor
 from quorumfit.models.glm.sums import Summarize, Summary
 from quorumfit.models.glm.target import Target
 from quorumfit.models.glm.weighting import ResidualWeighting
+from quorumfit.models.robust.cut import within
 from quorumfit.models.robust.residuals import Residuals
 from quorumfit.models.robust.trimming import has_normal_core
 
@@ -239,7 +240,21 @@ def conclude(
         shard_thetas=in_target_units(problem.frame, mixes @ shard_thetas),
     )
     is_finite = all(np.isfinite(one.theta).all() for one in fit.predictors)
-    tallies: list[Any] = [one.tally for one in answers.values]
-    shares = [one.n_outliers / max(one.n_rows, 1) for one in tallies]
-    flagged = float(np.average(shares, weights=[one.weight for one in answers.values]))
+    flagged = _outlier_share(audit, answers)
     return fit, Check(is_finite, flagged, problem.settings.max_outliers, fit.r_squared)
+
+
+def _outlier_share(audit: Summarize, answers: Answers[Summary]) -> float:
+    """Return the share of flagged rows, or if a majority fits only by chance, of those that miss.
+
+    A tight minority, and the rows that happen to cross its fit, can pass for a majority.
+    """
+    tallies: list[Any] = [one.tally for one in answers.values]
+    weights = [one.weight for one in answers.values]
+    share = float(np.average([t.n_outliers / max(t.n_rows, 1) for t in tallies], weights=weights))
+    weighting = audit.estimates[0].weighting
+    if not isinstance(weighting, ResidualWeighting):
+        return share
+    sizes = sum(one.sums[0].table.sum(axis=(0, 1, 2)) for one in answers.values)
+    by_chance = sizes @ (within(2 * weighting.cutoff) - within(weighting.cutoff)) / sum(weights)
+    return float(share + by_chance) if share + by_chance > 0.5 else share
