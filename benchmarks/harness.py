@@ -12,6 +12,7 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -70,13 +71,25 @@ def run_python(setup, *arguments, repeats=5, time_limit=TIME_LIMIT_S):
     return _run([sys.executable, "-m", "benchmarks.harness", request], time_limit)
 
 
-def run_r(libraries, call, arrays, value="0", repeats=3, time_limit=TIME_LIMIT_S):
+def find_rscript():
+    return os.environ.get("RSCRIPT") or shutil.which("Rscript")
+
+
+def run_r(
+    libraries,
+    call,
+    arrays,
+    value="0",
+    repeats=3,
+    time_limit=TIME_LIMIT_S,
+    memory_gb=MEMORY_LIMIT_GB,
+):
     """Time the R expression `call`, with `arrays` bound by name and its result bound to `fit`.
 
     The numbers that the expression `value` gives come back as `values["value"]`. The memory is
     that of R's heap. The time limit starts once the arrays are loaded.
     """
-    rscript = os.environ.get("RSCRIPT") or shutil.which("Rscript")
+    rscript = find_rscript()
     if rscript is None:
         return Result(failure="R not found: set RSCRIPT")
     with tempfile.TemporaryDirectory() as folder:
@@ -101,7 +114,7 @@ def run_r(libraries, call, arrays, value="0", repeats=3, time_limit=TIME_LIMIT_S
         ]
         script = Path(folder, "peer.R")
         script.write_text("\n".join(lines) + "\n")
-        return _run([rscript, str(script)], time_limit, after_first_line=True)
+        return _run([rscript, str(script)], time_limit, memory_gb, after_first_line=True)
 
 
 def print_table(header, rows):
@@ -111,14 +124,15 @@ def print_table(header, rows):
     print()
 
 
-def limit_memory():
+def limit_memory(gigabytes=MEMORY_LIMIT_GB):
     """Make this process fail before it exhausts the machine."""
-    resource.setrlimit(resource.RLIMIT_AS, (MEMORY_LIMIT_GB << 30,) * 2)
+    resource.setrlimit(resource.RLIMIT_AS, (gigabytes << 30,) * 2)
 
 
-def _run(command, time_limit, after_first_line=False):
+def _run(command, time_limit, memory_gb=MEMORY_LIMIT_GB, after_first_line=False):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, bufsize=0, preexec_fn=limit_memory, **pipes) as process:
+    limit = partial(limit_memory, memory_gb)
+    with subprocess.Popen(command, bufsize=0, preexec_fn=limit, **pipes) as process:
         if after_first_line:
             process.stdout.readline()
         try:

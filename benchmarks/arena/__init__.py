@@ -1,0 +1,1 @@
+"""Real tables, as they are and spoiled: `python -m benchmarks.arena FOLDER`."""
