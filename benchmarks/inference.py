@@ -36,7 +36,9 @@ def errors_over_lmrobs(noise):
     peer = run_r(["robustbase"], "lmrob(y ~ X)", {"X": X, "y": y}, "sqrt(diag(vcov(fit)))", 1)
     if peer.failure:
         return peer.failure
-    ratios = qf.RobustRegression().fit(X, y).summary().table.stderr / peer.values["value"]
+    ratios = (
+        qf.RobustRegression(trim="always").fit(X, y).summary().table.stderr / peer.values["value"]
+    )
     return f"{ratios.min():.2f} to {ratios.max():.2f}"
 
 

@@ -1,9 +1,9 @@
 """Regression beside its peers: `python -m benchmarks.regression [speed] [accuracy]`."""
 
+import os
 import sys
 import warnings
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,8 @@ import quorumfit as qf
 from benchmarks.harness import print_table, run_python, run_r
 from quorumfit import datasets
 
-FLIGHTS = Path(__file__).parents[2] / "shared" / "data" / "flights.parquet"
+#: The path of the flights table of the R package nycflights13, as a Parquet file.
+FLIGHTS = os.environ.get("FLIGHTS")
 FEATURES = ["dep_delay", "distance", "air_time", "carrier", "origin"]
 PLACEMENTS = [("even", 0.2), ("even", 0.4), ("whole", 0.4), ("majority", 0.45)]
 KINDS = ("vertical", "leverage", "cluster", "mirror")
@@ -77,7 +78,7 @@ def speed():
                 ours, oracle = squared_errors(case, np.array(result.values["value"]))
                 error = f"{np.sqrt(ours / oracle):.2f}"
             rows.append(speed_row(f"{n:,} × {p}", name, result, results["quorumfit"], error))
-    if FLIGHTS.exists():
+    if FLIGHTS:
         results = {name: run_python(flights_fit, name) for name in ("quorumfit", "statsmodels RLM")}
         rows += [speed_row("flights", k, v, results["quorumfit"], "") for k, v in results.items()]
     print_table(["Data", "Fit", "Seconds", "÷ quorumfit", "Extra MB", "Error ÷ oracle's"], rows)

@@ -43,5 +43,6 @@ def main(flights):
 
 
 if __name__ == "__main__":
-    default = Path(__file__).parents[2] / "shared" / "data" / "flights.parquet"
-    main(sys.argv[1] if len(sys.argv) > 1 else default)
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    main(sys.argv[1])

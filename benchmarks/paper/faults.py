@@ -41,14 +41,15 @@ class OneBadMachine(ThreadPoolExecutor):
     def _garble(self, reply):
         """Make the reply's arrays 100 times as large.
 
-        Symmetric matrices are spared, since screening would catch that and drop the whole reply.
+        Symmetric matrices and histograms, the arrays in single precision, are spared. Screening
+        would catch those and drop the whole reply.
         """
         if dataclasses.is_dataclass(reply):
             fields = {
                 f.name: self._garble(getattr(reply, f.name)) for f in dataclasses.fields(reply)
             }
             return dataclasses.replace(reply, **fields)
-        is_floats = isinstance(reply, np.ndarray) and reply.dtype.kind == "f"
+        is_floats = isinstance(reply, np.ndarray) and reply.dtype == np.float64
         if not is_floats or (reply.ndim == 2 and np.array_equal(reply, reply.T)):
             return reply
         return 100 * reply
