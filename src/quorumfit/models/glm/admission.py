@@ -11,6 +11,7 @@ import numpy as np
 from quorumfit.contracts import Flags, Floats, Ints
 from quorumfit.models.frame import Chunk
 from quorumfit.models.glm.estimate import ERRORS, Estimate, Judged, some
+from quorumfit.models.glm.weighting import ResidualWeighting
 from quorumfit.models.robust.leverage import FarRows
 
 #: A group agrees with the near rows if it follows by this share of what they predict. Real effects
@@ -78,21 +79,20 @@ class EvidenceSum:
                 [np.bincount(far.groups, weights * one, self._n_groups) for one in values]
             )
 
+        is_settled = entering is None and self._n_weighed[far.groups].min() >= _ENOUGH
+        if is_settled and isinstance(self._estimate.weighting, ResidualWeighting):
+            return rows
         totals = by_group(self._estimate.family.statistics(judged.rows.y[far.rows]))
-        if (
-            self.total is None
-            or entering is not None
-            or self._n_weighed[far.groups].min() < _ENOUGH
-        ):
-            scores, variances, signs = _row_evidence(self._estimate, judged, chunk, far)
-            own = Evidence(by_group(scores), by_group(variances), by_group(signs), totals)
-            self.total = own if self.total is None else self.total + own
-            self._n_weighed += np.bincount(far.groups, minlength=self._n_groups)
-            if entering is not None:
-                rows = far.rows[entering[far.groups] & (scores[1] > -ERRORS) & (scores[2] < ERRORS)]
-        else:
+        if is_settled and self.total is not None:  # A class's rows must still all be counted.
             self.total = replace(self.total, totals=self.total.totals + totals)
-        return rows
+            return rows
+        scores, variances, signs = _row_evidence(self._estimate, judged, chunk, far)
+        own = Evidence(by_group(scores), by_group(variances), by_group(signs), totals)
+        self.total = own if self.total is None else self.total + own
+        self._n_weighed += np.bincount(far.groups, minlength=self._n_groups)
+        if entering is None:
+            return rows
+        return far.rows[entering[far.groups] & (scores[1] > -ERRORS) & (scores[2] < ERRORS)]
 
 
 def _row_evidence(

@@ -139,6 +139,8 @@ class Refinement:
             return True
         size = max(one.size for one in self._descents)
         remaining = max(one.remaining for one in self._descents)
+        if self._on_sample and size < _ROUGH:  # Both fits are at the start, whatever their tuning.
+            remaining = self.descent.remaining
         was_sampled = not self._on_sample and self._n_rounds > _LONGEST_WAIT
         is_still = max(size, remaining) < _ROUGH or self._n_rounds >= _LONGEST_WAIT or was_sampled
         if len(self._descents) > 1 and is_still:

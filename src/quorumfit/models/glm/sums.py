@@ -198,7 +198,8 @@ class _Adder:
         self._add_matrices(rebased, likelihood, eligible, robust, slopes)
         weighting.tabulate(rows, judged.allowed, eligible, self._table)
         if isinstance(weighting, ResidualWeighting):
-            self._calibration += weighting.calibration(rows, judged.allowed, weights)
+            curvatures = likelihood.curvature(0, 0)
+            self._calibration += weighting.calibration(rows, curvatures, judged.allowed, weights)
             stride = 1 if len(weights) <= _MOST_SORTED else len(weights) // 500
             self._fitted.append(rows.eta[0, ::stride][counted[::stride] > 0])
         if len(self._design.indicators):

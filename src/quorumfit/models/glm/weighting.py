@@ -15,6 +15,7 @@ from quorumfit.models.glm.problem import NO_TIES, Ties
 from quorumfit.models.robust.cut import within
 from quorumfit.models.robust.residuals import Residuals, VarianceFunction
 from quorumfit.numerics.histograms import N_BINS, count_residuals
+from quorumfit.numerics.residual_sums import calibration_sums
 
 #: A row in a long tail is doubted if it misses by so many scales, and by so many times what it
 #: would without its far cells. Less loses honest rows of the benchmarks' real tables.
@@ -140,16 +141,15 @@ class ResidualWeighting:
         for part, counts in zip(parts, table, strict=True):
             count_residuals(residuals, scales, part, rows.eta[0], edges, self.ties.step, counts)
 
-    def calibration(self, rows: Rows, scales: Floats, weights: Floats) -> Floats:
+    def calibration(
+        self, rows: Rows, curvatures: Floats, scales: Floats, weights: Floats
+    ) -> Floats:
         """Return the sums of squares and products of 1, the fitted value and the residual.
 
         All are in scales, so that a shard's few largest rows do not speak for it.
         """
-        curvature = rows.family.likelihood(rows.y, rows.eta, rows.extras).curvature(0, 0)
-        root = np.sqrt(curvature)
-        columns = np.array([root, root * rows.eta[0], rows.family.residuals(rows.y, rows.eta[0])])
-        columns *= np.sqrt(weights) / scales
-        return columns @ columns.T
+        residuals = rows.family.residuals(rows.y, rows.eta[0])
+        return calibration_sums(curvatures, rows.eta[0], residuals, weights, scales)
 
     def residuals(self, table: Floats) -> Residuals:
         assert self.strata is not None

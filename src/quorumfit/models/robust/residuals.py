@@ -9,6 +9,7 @@ from scipy.special import chdtri, ndtr, pdtrc
 from quorumfit.contracts import Floats
 from quorumfit.models.robust.cut import LOG_EDGES, cumulative, within
 from quorumfit.numerics.histograms import truncated_scales
+from quorumfit.numerics.residual_sums import ramps
 from quorumfit.numerics.scales import inlier_scale
 
 #: A stratum of fitted values needs this many rows for its scale to have an error of a tenth.
@@ -43,8 +44,9 @@ class VarianceFunction:
     def __call__(self, fitted: Floats) -> Floats:
         if self.is_constant:
             return np.full(len(fitted), self.scales[0])
-        scales = np.interp(fitted, self.fitted, self.scales)
-        return scales + self._growth * np.maximum(fitted - self.fitted[-1], 0)
+        return ramps(
+            np.ascontiguousarray(fitted), self.fitted.copy(), self.scales.copy(), self._growth
+        )
 
     @cached_property
     def _growth(self) -> float:
