@@ -116,7 +116,9 @@ class RobustLogisticRegression(ClassifierMixin, LinearEstimator):
             return super()._fit_batch(rows)
         labels = pd.DataFrame(y.to_pandas() if hasattr(y, "to_pandas") else y)
         absent = []
-        for (_, column), known in zip(labels.items(), self._expected_classes(labels.shape[1]), strict=False):
+        for (_, column), known in zip(
+            labels.items(), self._expected_classes(labels.shape[1]), strict=False
+        ):
             seen = column.dropna().unique().tolist()
             if unknown := [label for label in seen if len(known) and label not in known]:
                 raise ValueError(
@@ -132,8 +134,12 @@ class RobustLogisticRegression(ClassifierMixin, LinearEstimator):
         labels = labels.iloc[copies].astype(object)
         for at, lacking in enumerate(absent):
             labels.iloc[len(table) : len(table) + len(lacking), at] = lacking
-        weights = np.append(check_weights(1 if weights is None else weights, len(table)), [0] * n_added)
-        batch = super()._fit_batch((table.take(copies, axis=0), labels.infer_objects().squeeze(axis=1), weights))
+        weights = np.append(
+            check_weights(1 if weights is None else weights, len(table)), [0] * n_added
+        )
+        batch = super()._fit_batch(
+            (table.take(copies, axis=0), labels.infer_objects().squeeze(axis=1), weights)
+        )
         batch.n_rows_ -= n_added
         return batch
 
@@ -141,7 +147,9 @@ class RobustLogisticRegression(ClassifierMixin, LinearEstimator):
         """A fit to few rows of a class is biased, and pooling many such fits does not mend that."""
         labels = np.asarray(rows[1]).reshape(len(rows[0]), -1).T
         pairs = zip(labels, self.schema_.targets, strict=True)
-        fewest = min(np.count_nonzero(own == level) for own, target in pairs for level in target.levels)
+        fewest = min(
+            np.count_nonzero(own == level) for own, target in pairs for level in target.levels
+        )
         return fewest < 10 * (rows[0].shape[1] + 1) and len(rows[0]) < self._most_rows_held
 
     def decision_function(self, X: Any) -> Any:

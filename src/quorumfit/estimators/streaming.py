@@ -104,7 +104,9 @@ class StreamingEstimator(QuorumEstimator):
                 warnings.simplefilter("ignore", QuorumWarning)
                 batch = self._fit_batch(rows)
         except TooFewRows:
-            self.history_ = replace(history, held=rows if len(rows[0]) < self._most_rows_held else None)
+            self.history_ = replace(
+                history, held=rows if len(rows[0]) < self._most_rows_held else None
+            )
             return self
         with single_threaded_blas():
             schema, history = self._widened(history, batch.schema_)
