@@ -11,7 +11,7 @@ from hypothesis.extra.numpy import arrays
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import expit, softmax
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import accuracy_score, roc_auc_score
 from sklearn.utils.estimator_checks import parametrize_with_checks
 from support import parameters, rms
 
@@ -268,3 +268,15 @@ def test_a_weight_is_that_many_copies_of_a_row(seed, n_rows):
 def test_no_finite_input_gives_a_crash_or_a_nan(X, n_shards, n_classes):
     model = fit(X, np.arange(len(X)) % n_classes, n_shards=n_shards)
     assert np.isfinite(model.predict_proba(X)).all()
+
+
+@pytest.mark.parametrize("n_classes", [2, 3])
+def test_score_takes_a_weight_column_and_counts_an_unseen_class_as_a_miss(n_classes):
+    X, y, _ = three_classes(600)
+    table = pd.DataFrame(X, columns=["u", "v"])
+    table = table.assign(kind=np.array(["ant", "bee", "cat"])[y % n_classes])
+    model = fit(table, "kind")
+    table = table.assign(w=np.arange(600.0) % 7)
+    table.loc[:99, "kind"] = "dog"
+    expected = accuracy_score(table.kind, model.predict(table), sample_weight=table.w)
+    assert model.score(table, "kind", "w") == pytest.approx(expected)

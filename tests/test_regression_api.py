@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.linear_model import Ridge
+from sklearn.metrics import r2_score
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -217,3 +218,17 @@ def test_the_summary_has_the_textbook_values_and_keeps_names_as_text():
     assert summary.table.p_value["<script>"] < 1e-16 < 0.01 < summary.table.p_value["idle"]
     assert "<script>" in str(summary)
     assert "<script>" not in summary._repr_html_()
+
+
+def test_score_takes_a_weight_column_and_leaves_incomplete_rows_out(tmp_path):
+    X, y = line(300)
+    model = qf.RobustRegression().fit(pd.DataFrame(X, columns=["u", "v"]), y)
+    table = pd.DataFrame(X, columns=["u", "v"]).assign(y=y, w=np.arange(300.0) % 7)
+    expected = r2_score(y[3:], model.predict(table[3:]), sample_weight=table.w[3:])
+    table.loc[0, "u"] = table.loc[1, "y"] = table.loc[2, "w"] = np.nan
+    table.to_csv(tmp_path / "rows.csv", index=False)
+    assert model.score(table, table.y, table.w.to_numpy()) == pytest.approx(expected)
+    assert model.score(table, "y", "w") == pytest.approx(expected)
+    assert model.score(tmp_path / "rows.csv", "y", "w") == pytest.approx(expected)
+    with pytest.raises(ValueError, match="No row can be scored"):
+        model.score(table[:2], "y")

@@ -14,10 +14,10 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_random_state
 
-from quorumfit.contracts import Block, Layout, Model, Outcome, ParameterError, QuorumWarning
+from quorumfit.contracts import Block, Floats, Layout, Model, Outcome, ParameterError, QuorumWarning
 from quorumfit.data.encoding import Request, TargetKind
 from quorumfit.data.schema import Schema
-from quorumfit.data.source import is_dask, map_rows, open_source
+from quorumfit.data.source import is_dask, map_rows, open_source, rows_to_score
 from quorumfit.engines import open_engine
 from quorumfit.engines.blas import single_threaded_blas
 from quorumfit.engines.threads import ThreadEngine
@@ -151,6 +151,12 @@ class QuorumEstimator(BaseEstimator):
     def _map_rows(self, function: Callable[[Block], NDArray[Any]], X: Any, y: Any = None) -> Any:
         """Apply a picklable function of a block to any kind of input. Check the fit first."""
         return map_rows(function, self.schema_, X, y, type(self).__name__)
+
+    def _rows_to_score(
+        self, function: Callable[[Block], Floats], X: Any, y: Any, weights: Any
+    ) -> tuple[Floats, Floats]:
+        """Like `_map_rows`, but gather the complete rows' results, and their weights."""
+        return rows_to_score(function, self.schema_, X, y, type(self).__name__, weights)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

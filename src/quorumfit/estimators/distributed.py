@@ -21,7 +21,6 @@ from sklearn.utils.multiclass import check_classification_targets
 from quorumfit.contracts import Floats, Layout
 from quorumfit.data.encoding import TargetKind
 from quorumfit.data.schema import Schema
-from quorumfit.data.source import rows_to_score
 from quorumfit.estimators.base import QuorumEstimator
 from quorumfit.estimators.trimmed import TrimmedPCA, TrimmedRegression
 from quorumfit.models.learner import families
@@ -142,10 +141,8 @@ class DistributedRobust(MetaEstimatorMixin, TransformerMixin, QuorumEstimator):
         design, n_targets = self._design, len(self.schema_.targets)
         if n_targets and y is None:
             raise ValueError("score needs y: the targets, or the name of their column.")
-        y, owner = y if n_targets else None, type(self).__name__
-        table, weights = rows_to_score(
-            design.rows_and_targets, self.schema_, X, y, owner, sample_weight
-        )
+        y = y if n_targets else None
+        table, weights = self._rows_to_score(design.rows_and_targets, X, y, sample_weight)
         rows, targets = np.hsplit(table, [len(self.terms_)])
         weighting = {} if sample_weight is None else {"sample_weight": weights}
         if design.classes is not None and targets.max() == len(design.classes):

@@ -170,11 +170,12 @@ class RobustLogisticRegression(ClassifierMixin, LinearEstimator):
         return self._map_rows(self._classifier().labels, X)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """Return the share of the complete rows whose labels are all predicted."""
-        scores = np.asarray(self._map_rows(self._classifier().hits, X, y))
-        complete = ~np.isnan(scores)
-        weights = None if sample_weight is None else np.asarray(sample_weight)[complete]
-        return float(np.average(scores[complete], weights=weights))
+        """Return the share of the complete rows whose labels are all predicted.
+
+        A class that the fit never saw counts as a miss.
+        """
+        hits, weights = self._rows_to_score(self._classifier().hits, X, y, sample_weight)
+        return float(np.average(hits[:, 0], weights=weights))
 
     def summary(self, level: float = 0.95, clustered: bool = False) -> Summary:
         """Return the coefficients with sandwich standard errors, as `RobustRegression` does.

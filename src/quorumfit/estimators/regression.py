@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 
@@ -113,10 +112,8 @@ class RobustRegression(RegressorMixin, LinearEstimator):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the ordinary R² of the complete rows, outliers included, as scikit-learn does."""
         self._require_fit()
-        pairs = np.asarray(self._map_rows(self._fit.pairs, X, y))
-        complete = np.isfinite(pairs).all(axis=1)
-        weights = None if sample_weight is None else np.asarray(sample_weight)[complete]
-        return float(r2_score(*pairs[complete].T, sample_weight=weights))
+        pairs, weights = self._rows_to_score(self._fit.pairs, X, y, sample_weight)
+        return float(r2_score(*pairs.T, sample_weight=weights))
 
     def summary(self, level: float = 0.95, clustered: bool = False) -> Summary:
         """Return the coefficients with standard errors, p-values and confidence limits.
