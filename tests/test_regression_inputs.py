@@ -1,5 +1,8 @@
 """Degenerate, extreme and mistaken input."""
 
+import time
+import tracemalloc
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -263,3 +266,28 @@ def test_a_ridge_on_exact_data_is_the_plain_ridge_and_flags_no_row():
     expected = Ridge(alpha=1.0).fit(X, y, sample_weight=weights)
     assert_allclose(model.predict(X), expected.predict(X), atol=0.01)
     assert not model.outlier_mask_.any()
+
+
+@pytest.mark.parametrize("weights", [None, np.arange(60) % 3 + 1])
+def test_a_very_wide_table_is_refused_at_once(weights):
+    X, y = line(60, np.ones(9_000))
+    start = time.process_time()
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=r"9,001 coefficients.*n_samples=60.*alpha"):
+            qf.RobustRegression().fit(X, y, weights)
+        assert tracemalloc.get_traced_memory()[1] < 10 * X.nbytes
+    finally:
+        tracemalloc.stop()
+    assert time.process_time() - start < 2
+
+
+def test_as_many_rows_as_coefficients_are_enough_and_a_penalty_needs_fewer():
+    X, y = line(6, np.ones(4))
+    table = pd.DataFrame(X, columns=list("abcd")).assign(kind=list("uvuvuv"))
+    for fit_intercept in (True, False):
+        assert_allclose(fit(table, y, fit_intercept=fit_intercept).predict(table), y)
+        with pytest.raises(ValueError, match="6 coefficients"):
+            fit(table[:5], y[:5], fit_intercept=fit_intercept)
+    X, y = line(20, np.ones(100))
+    assert_allclose(fit(X, y, alpha=3, max_outliers=0).coef_, Ridge(3).fit(X, y).coef_, atol=1e-6)

@@ -41,6 +41,9 @@ class QuorumEstimator(BaseEstimator):
         """Return the coordinator's side of a new fit."""
         raise NotImplementedError
 
+    def _check_size(self, layout: Layout, n_rows: int, is_weighted: bool) -> None:
+        """Refuse, before the first round, a table whose shape alone rules out a fit."""
+
     def _adopt(self, fit: Any) -> None:
         """Set the fitted attributes. `schema_` is already set."""
         raise NotImplementedError
@@ -69,8 +72,11 @@ class QuorumEstimator(BaseEstimator):
             schema, layout = source.open(quorum)
             quorum.verified |= engine.is_local
             quorum.in_process = isinstance(engine, ThreadEngine)
+            model = self._model(schema, layout, len(source.labels), seed)
+            if quorum.n_rows:
+                self._check_size(layout, sum(quorum.n_rows.values()), sample_weight is not None)
             outcome = fit_by_quorum(
-                self._model(schema, layout, len(source.labels), seed),
+                model,
                 quorum,
                 refine=getattr(self, "refine", False),
                 with_mask=source.in_memory,

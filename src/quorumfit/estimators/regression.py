@@ -6,6 +6,7 @@ from typing import Any
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 
+from quorumfit.contracts import Layout, TooFewRows
 from quorumfit.data.schema import Schema
 from quorumfit.estimators.coefficients import term_table
 from quorumfit.estimators.linear import LinearEstimator
@@ -13,6 +14,9 @@ from quorumfit.estimators.summary import Summary, check_level, format_number, ro
 from quorumfit.models.glm.fit import GlmFit
 from quorumfit.models.glm.gaussian import Gaussian
 from quorumfit.models.glm.problem import Settings
+
+#: The model takes small whole weights for copies of a row, up to this many on average.
+_MOST_COPIES = 4
 
 
 class RobustRegression(RegressorMixin, LinearEstimator):
@@ -136,6 +140,16 @@ class RobustRegression(RegressorMixin, LinearEstimator):
         self._require("trim", self.trim in ("auto", "always"), '"auto" or "always"')
         own = {"alpha": float(self.alpha), "always_trim": self.trim == "always"}
         return Settings(Gaussian(), 1, **own, **self._common_settings())  # type: ignore[arg-type]
+
+    def _check_size(self, layout: Layout, n_rows: int, is_weighted: bool) -> None:
+        """The model counts the complete rows, but only after squaring the number of columns."""
+        has_constant = bool(self.fit_intercept or layout.n_levels)
+        n_terms = has_constant + layout.n_numbers + sum(n - 1 for n in layout.n_levels)
+        if not self.alpha and n_rows * (_MOST_COPIES if is_weighted else 1) < n_terms:
+            raise TooFewRows(
+                f"There are {n_terms:,} coefficients but fewer rows (n_samples={n_rows}), so no "
+                "fit is determined. Use fewer features, or a ridge penalty: alpha > 0."
+            )
 
     def _adopt(self, fit: GlmFit) -> None:
         super()._adopt(fit)
