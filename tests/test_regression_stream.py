@@ -93,3 +93,42 @@ def test_absurd_and_empty_batches_are_survived():
     model = stream(X, y, 200)
     assert_allclose(parameters(model), expected, atol=0.02)
     assert model.n_missing_ == 200
+
+
+@pytest.mark.parametrize("size", [100, 2_500])
+def test_a_stray_word_in_a_batch_is_counted_and_named(size):
+    X, y = line(3 * size)
+    table = pd.DataFrame(X, columns=["u", "v"]).assign(power=y).astype(object)
+    table.loc[size + 5, "u"], table.loc[size + 6, "power"] = "err", "broken"
+    model = qf.RobustRegression().partial_fit(table[:size], "power")
+    with pytest.warns(qf.QuorumWarning, match="1 other cell counts as missing"):
+        model.partial_fit(table[size : 2 * size], "power")
+    model.partial_fit(table[2 * size :], "power")
+    assert model.n_missing_ == 2
+    assert model.notes_[:2] == [
+        f"Batch 1: Column {name!r} holds numbers, so 1 other cell counts as missing: {place}."
+        for name, place in [
+            ("u", f"'err' (row {size + 5})"),
+            ("power", f"'broken' (row {size + 6})"),
+        ]
+    ]
+
+
+@pytest.mark.parametrize("size", [10, 200, 3_000])
+def test_masked_cells_are_missing(size):
+    X, y = line(3_000 if size > 10 else 200)
+    hidden = np.arange(len(y)) % 10 == 0
+    masked = np.ma.array(y + 2 * hidden, mask=hidden)
+    model = stream(X, masked, size, qf.RobustRegression(max_outliers=0))
+    assert model.n_missing_ == hidden.sum()
+    assert_allclose(parameters(model), least_squares(X[~hidden], y[~hidden]), atol=1e-8)
+
+
+@pytest.mark.parametrize("wrap", [np.array, pd.Series])
+def test_the_caller_may_reuse_the_arrays_of_a_held_batch(wrap):
+    X, y = line(100)
+    model, rows, targets = qf.RobustRegression(max_outliers=0), np.empty((2, 2)), wrap([0.0, 0.0])
+    for start in range(0, 100, 2):
+        rows[:], targets[:] = X[start : start + 2], y[start : start + 2]
+        model.partial_fit(rows, targets)
+    assert_allclose(parameters(model), least_squares(X, y), atol=1e-8)

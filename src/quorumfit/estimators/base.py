@@ -1,7 +1,7 @@
 """What all estimators share: running the driver, and reporting on the shards."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from copy import copy
 from numbers import Integral, Real
@@ -36,6 +36,7 @@ class QuorumEstimator(BaseEstimator):
     engine: Any
     timeout: float | None
     random_state: Any
+    _input_notes: Sequence[str] = ()
 
     def _model(self, schema: Schema, layout: Layout, n_shards: int, seed: int) -> Model[Any]:
         """Return the coordinator's side of a new fit."""
@@ -86,6 +87,7 @@ class QuorumEstimator(BaseEstimator):
         self._adopt(outcome.fit)
         if source.in_memory:
             self.outlier_mask_ = source.outlier_mask(outcome.tallies)
+        self._input_notes = list(source.notes)  # A stream passes these on, and no others.
         self._report(source.labels, quorum, outcome, [*source.notes, *engine.notes])
         return self
 

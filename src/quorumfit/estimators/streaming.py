@@ -2,6 +2,7 @@
 
 import warnings
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
@@ -11,7 +12,7 @@ from sklearn.base import clone
 
 from quorumfit.contracts import QuorumWarning, TooFewRows
 from quorumfit.data.encoding import check_weights
-from quorumfit.data.frames import as_table
+from quorumfit.data.frames import as_table, to_pandas
 from quorumfit.data.schema import Column, Schema
 from quorumfit.engines.blas import single_threaded_blas
 from quorumfit.estimators.base import QuorumEstimator
@@ -20,6 +21,8 @@ from quorumfit.models.robust.stream import Group, Pooling, Stream
 
 #: `shards_` lists this many of the latest batches.
 _MAX_LISTED = 1_000
+#: `notes_` keeps this many of the latest notes on the batches' cells.
+_MAX_NOTES = 10
 _ROWS_A_FEATURE = 10
 
 _Batch = tuple[Any, Any, Any]
@@ -34,6 +37,7 @@ class _History:
     totals: tuple[int, int, int] = (0, 0, 0)  # rows, missing rows and outliers
     #: The number, the group and the entry in `shards_` of each recent batch.
     listed: deque[tuple[int, int, Entry]] = field(default_factory=lambda: deque(maxlen=_MAX_LISTED))
+    notes: tuple[str, ...] = ()
     held: _Batch | None = None  # rows that are too few for a fit of their own
 
     def including(self, batch: Any, fit: Any, pooling: Pooling[Any]) -> "_History":
@@ -47,7 +51,8 @@ class _History:
             moved = [(n, into if group == gone else group, entry) for n, group, entry in listed]
             listed = deque(moved, maxlen=_MAX_LISTED)
         totals = tuple(a + b for a, b in zip(self.totals, counts, strict=True))
-        return _History(stream, number + 1, totals, listed)
+        notes = (*self.notes, *(f"Batch {number}: {note}" for note in batch._input_notes))
+        return _History(stream, number + 1, totals, listed, notes[-_MAX_NOTES:])
 
     def roll(self) -> list[Entry]:
         pairs = zip(self.stream.groups, self.stream.kept, strict=True)
@@ -75,7 +80,7 @@ class StreamingEstimator(QuorumEstimator):
         return pooled
 
     def _widen(self, pooled: Any, old: Schema, new: Schema) -> Any:
-        """Restate a reduced fit for a schema with more levels. Only models of categories need to."""
+        """Restate a reduced fit for a schema with more levels, if the model has categories."""
         return pooled
 
     def _fit_batch(self, rows: _Batch) -> Self:
@@ -164,7 +169,9 @@ class StreamingEstimator(QuorumEstimator):
         self._labels, self._roll = [number for number, _, _ in history.listed], history.roll()
         self.n_rows_, self.n_missing_, self.n_outliers_ = history.totals
         self.n_rounds_, self.bytes_sent_ = batch.n_rounds_, batch.bytes_sent_
-        self.notes_ = [*roll_notes(self._labels, self._roll), *self._degeneracies()]
+        self.notes_ = [*history.notes, *roll_notes(self._labels, self._roll), *self._degeneracies()]
+        for note in batch._input_notes:
+            warnings.warn(note, QuorumWarning, stacklevel=3)
         if self._roll[-1].status == "rejected":
             # One fixed text, so that Python shows it once and not for every batch.
             message = "A batch disagrees with most batches so far, and is left out: see shards_."
@@ -186,11 +193,17 @@ def _joined(held: _Batch | None, batch: _Batch, most: int) -> _Batch:
     if held is None and len(batch[0]) >= most:
         return batch
     tables, targets, weights = zip(*parts, strict=True)
-    is_frame = all(isinstance(table, pd.DataFrame) for table in tables)
-    table = pd.concat(tables, ignore_index=True) if is_frame else np.concatenate(tables)
-    y = None if batch[1] is None else np.concatenate([np.asarray(target) for target in targets])
+    y = None if batch[1] is None else _stacked(targets)
     if all(weight is None for weight in weights):
-        return table, y, None
+        return _stacked(tables), y, None
     pairs = zip(weights, tables, strict=True)
     filled = [check_weights(1 if weight is None else weight, len(rows)) for weight, rows in pairs]
-    return table, y, np.concatenate(filled)  # type: ignore[arg-type]
+    return _stacked(tables), y, _stacked(filled)
+
+
+def _stacked(parts: Sequence[Any]) -> Any:
+    """Copy arrays or pandas objects end to end. Names, row labels and missing cells survive."""
+    parts = [to_pandas(part) for part in parts]
+    if {type(part) for part in parts} in ({pd.Series}, {pd.DataFrame}):
+        return pd.concat(parts)
+    return np.concatenate([np.asarray(part) for part in parts])
