@@ -127,7 +127,9 @@ def flights(shared_data):
 
 def fit_flights(table):
     shards = np.arange(len(table)) * 32 // len(table)
-    return qf.RobustRegression().fit(table[FLIGHT_FEATURES], table.arr_delay, shards=shards)
+    # The reference is lmrob's, which trims the long tail of real delays.
+    model = qf.RobustRegression(trim="always")
+    return model.fit(table[FLIGHT_FEATURES], table.arr_delay, shards=shards)
 
 
 @pytest.mark.parametrize("order", [None, "carrier", "distance", "dep_delay", "arr_delay"])
