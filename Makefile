@@ -30,7 +30,7 @@ check-wheel:
 test-lowest: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
-	$(BIN)/uv pip install --python $(LOWEST) --resolution lowest-direct --editable ".[dask,plot]"
+	$(BIN)/uv pip install --python $(LOWEST) --resolution lowest-direct --editable ".[dask]"
 	$(BIN)/uv pip install --python $(LOWEST) --editable ".[test]"
 	NUMBA_CACHE_DIR=$(abspath $(LOWEST))/kernels $(LOWEST)/bin/pytest
 
