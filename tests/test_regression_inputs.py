@@ -41,12 +41,23 @@ def test_an_exact_line_with_one_wild_row(n_rows, wild, dtype):
     assert_array_equal(model.flag_outliers(x[:, None], y), model.outlier_mask_)
 
 
-def test_a_majority_of_equal_responses_is_an_exact_fit_and_says_so():
+@pytest.mark.parametrize("n_rows", [20, *SIZES])
+@pytest.mark.parametrize("bound", ["floor", "cap"])
+def test_a_majority_of_equal_responses_is_ordinary_data(n_rows, bound):
+    X, y = line(n_rows)
+    y = y.clip(min=np.quantile(y, 0.6)) if bound == "floor" else y.clip(max=np.quantile(y, 0.4))
+    model = fit(X, y)
+    assert_allclose(parameters(model), least_squares(X, y), atol=0.05)
+    assert model.outlier_mask_.mean() <= 0.01
+    assert model.notes_ == []
+
+
+def test_a_majority_on_one_plane_is_an_exact_fit_and_says_so():
     X, y = line(20)
-    y[:12] = 3
+    y[:12] = 3 + X[:12] @ [-1, 4]
     with pytest.warns(qf.QuorumWarning, match=r"exact fit: 12 of 20 rows.*max_outliers"):
         model = fit(X, y)
-    assert_allclose(parameters(model), [3, 0, 0], atol=1e-12)
+    assert_allclose(parameters(model), [3, -1, 4], atol=1e-12)
     assert model.outlier_mask_.tolist() == [False] * 12 + [True] * 8
 
     advised = fit(X, y, max_outliers=0.2)
