@@ -1,6 +1,7 @@
 """Shards whose replies are well formed and false."""
 
-from dataclasses import dataclass, replace
+from collections import Counter
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ from support import parameters, rms
 
 import quorumfit as qf
 from quorumfit import datasets
+from quorumfit.models.glm.start import Opinion, Proposal
+from quorumfit.models.glm.sums import Summary
 
 K, LIARS = 25, 10
 
@@ -39,26 +42,36 @@ def test_two_shards_in_five_that_tell_one_story_do_little_harm(cases, way, size,
 
 @dataclass
 class Pull:
-    """Adds to the fields that no screen can check, as far as the shard's own Gram matrix allows."""
+    """Adds to the fields that no screen can check, and counts the replies that it forged."""
 
     size: float
+    forged: Counter = field(default_factory=Counter)
 
     def __call__(self, compute, key, turn):
         answer = compute()
-        if key >= LIARS:
+        if key >= LIARS or not isinstance(answer, Proposal | Opinion | Summary):
             return answer
-        if hasattr(answer, "rivals"):
-            return replace(answer, theta=answer.theta + self.size, rivals=answer.rivals + self.size)
-        if hasattr(answer, "census"):
-            return replace(answer, gradient=answer.gradient + self.size * answer.weight)
-        return answer
+        self.forged[type(answer)] += 1
+        if isinstance(answer, Proposal):
+            return replace(answer, thetas=answer.thetas + self.size)
+        if isinstance(answer, Opinion):
+            return replace(answer, near=perverse(answer.near), everyone=perverse(answer.everyone))
+        sums = (replace(one, score=one.score + self.size * one.weight) for one in answer.sums)
+        return replace(answer, sums=tuple(sums))
+
+
+def perverse(ballot):
+    """Give the worst candidate the residuals of the best, and so on."""
+    ranking = np.argsort(np.median(np.abs(ballot.residuals), axis=0))
+    return replace(ballot, residuals=ballot.residuals[:, ranking[::-1][ranking.argsort()]])
 
 
 @pytest.mark.parametrize("size", [0.003, 0.01, 0.1, 1e6])
-def test_forged_gradients_at_most_double_the_error(cases, monkeypatch, size):
+def test_forged_fits_votes_and_scores_at_most_double_the_error(cases, monkeypatch, size):
     cases, fault_free = cases
-    sabotage(monkeypatch, Pull(size))
+    sabotage(monkeypatch, pull := Pull(size))
     assert error(qf.RobustRegression(), cases) <= 2 * fault_free
+    assert min(pull.forged[kind] for kind in (Proposal, Opinion, Summary)) >= LIARS * len(cases)
 
 
 def test_classification_survives_garbled_replies(monkeypatch):
