@@ -131,13 +131,29 @@ def test_shards_of_one_class_give_the_same_model_as_shuffled_ones(slopes, interc
     assert (model.shards_.status == "ok").all()
 
 
-def test_sites_with_other_base_rates_stay_and_a_backdoor_goes():
+def ten_sites(variety, backdoor):
+    """The first has a higher base rate. The last two may take an idle column into account."""
     X, _ = binary(60_000, (2, -1, 0))
     rng, shards = np.random.default_rng(3), np.arange(60_000) // 6_000
-    logits = X @ [2, -1, 0] + 0.7 * (shards == 0) + 1.5 * X[:, 2] * (shards >= 8)
-    model = fit(X, logits + rng.logistic(size=60_000) > 0, shards)
-    assert model.shards_.status.tolist() == ["ok"] * 8 + ["rejected"] * 2
+    rates = np.append(0.7, variety * np.array([-4, 4, -2, 2, 0, -3, 3, -1, 1]) / 4)
+    logits = X @ [2, -1, 0] + rates[shards] + backdoor * X[:, 2] * (shards >= 8)
+    return fit(X, logits + rng.logistic(size=60_000) > 0, shards)
+
+
+def test_a_lone_base_rate_among_equal_sites_goes_and_so_does_a_backdoor():
+    model = ten_sites(variety=0, backdoor=1.5)
+    assert model.shards_.status.tolist() == ["rejected"] + ["ok"] * 7 + ["rejected"] * 2
     assert abs(model.coef_[0, 2]) < 0.04
+
+
+def test_the_same_base_rate_stays_among_sites_that_vary():
+    assert (ten_sites(variety=0.5, backdoor=0).shards_.status == "ok").all()
+
+
+@pytest.mark.xfail(strict=True, reason="sites that vary in base rate raise the bar for slopes too")
+def test_a_backdoor_goes_among_sites_that_vary():
+    model = ten_sites(variety=0.5, backdoor=1.5)
+    assert model.shards_.status.tolist() == ["ok"] * 8 + ["rejected"] * 2
 
 
 @pytest.mark.parametrize("n_rows", [8, 20_000])
@@ -172,6 +188,8 @@ def test_standard_errors_are_those_of_the_information():
     variances = model.predict_proba(X).prod(axis=1)
     expected = np.sqrt(np.linalg.inv(design.T * variances @ design).diagonal())
     assert_allclose(model.summary().table.stderr, expected, rtol=0.03)
+    limits = parameters(plain(X, y))[:, None] + np.outer(expected, [-1.645, 1.645])
+    assert_allclose(model.conf_int(level=0.9), limits, atol=0.004)
 
 
 def test_files_give_the_same_model_as_arrays(tmp_path):
