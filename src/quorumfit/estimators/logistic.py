@@ -1,5 +1,6 @@
 """`RobustLogisticRegression`."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -7,12 +8,15 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from sklearn.base import ClassifierMixin
+from sklearn.exceptions import DataConversionWarning
 
 from quorumfit.contracts import TooFewRows
-from quorumfit.data.encoding import check_weights
+from quorumfit.data.encoding import check_weights, learn
+from quorumfit.data.frames import to_pandas
 from quorumfit.data.schema import Column, Schema
 from quorumfit.estimators.coefficients import term_names, term_table
 from quorumfit.estimators.linear import LinearEstimator
+from quorumfit.estimators.streaming import ROWS_A_FEATURE, Batch
 from quorumfit.estimators.summary import Summary, row_facts
 from quorumfit.models.glm.fit import GlmFit
 from quorumfit.models.glm.labels import Classifier
@@ -92,7 +96,7 @@ class RobustLogisticRegression(ClassifierMixin, LinearEstimator):
         self.timeout = timeout
         self.random_state = random_state
 
-    def partial_fit(
+    def partial_fit(  # type: ignore[override]
         self, X: Any, y: Any = None, classes: Any = None, sample_weight: Any = None
     ) -> Self:
         """Learn from one more batch, as `RobustRegression.partial_fit` does.
@@ -109,16 +113,34 @@ class RobustLogisticRegression(ClassifierMixin, LinearEstimator):
             return [target.levels for target in self.schema_.targets]
         return [getattr(self, "_declared", ()) if n_targets == 1 else ()] * n_targets
 
-    def _fit_batch(self, rows: tuple[Any, Any, Any]) -> Self:
+    def _fit_batch(self, rows: Batch) -> Self:
         """Give each class that the batch lacks a row without weight, so all fits have one shape."""
         table, y, weights = rows
         if y is None:
             return super()._fit_batch(rows)
-        labels = pd.DataFrame(y.to_pandas() if hasattr(y, "to_pandas") else y)
-        absent = []
-        for (_, column), known in zip(
-            labels.items(), self._expected_classes(labels.shape[1]), strict=False
-        ):
+        labels, n_rows = pd.DataFrame(to_pandas(y)), len(table)
+        absent = self._absent_classes(labels)
+        if not (n_added := max(map(len, absent))):
+            return super()._fit_batch(rows)
+        # Copies of an incomplete row would be counted as missing, and its stray words named twice.
+        with warnings.catch_warnings(action="ignore", category=DataConversionWarning):
+            _, block, _ = learn(table, labels, None, "labels")
+        is_complete = np.isfinite(np.hstack([block.numbers, block.targets])).all(axis=1)
+        first = np.argmax(is_complete & (block.codes >= 0).all(axis=1))
+        copies = np.append(np.arange(n_rows), np.full(n_added, first))
+        labels = labels.iloc[copies].astype(object)
+        for at, lacking in enumerate(absent):
+            labels.iloc[n_rows : n_rows + len(lacking), at] = lacking
+        given: Any = check_weights(1 if weights is None else weights, n_rows)
+        y, weights = labels.infer_objects().squeeze(axis=1), np.append(given, np.zeros(n_added))
+        batch = super()._fit_batch((table.take(copies, axis=0), y, weights))
+        batch.n_rows_ -= n_added
+        return batch
+
+    def _absent_classes(self, labels: pd.DataFrame) -> list[list[Any]]:
+        """Return, for each target, the model's classes that a batch lacks."""
+        absent, expected = [], self._expected_classes(labels.shape[1])
+        for (_, column), known in zip(labels.items(), expected, strict=False):
             seen = column.dropna().unique().tolist()
             if unknown := [label for label in seen if len(known) and label not in known]:
                 raise ValueError(
@@ -128,29 +150,14 @@ class RobustLogisticRegression(ClassifierMixin, LinearEstimator):
             if max(len(seen), len(known)) < 2:
                 raise TooFewRows("The batch has only one class.")
             absent.append([label for label in known if label not in seen])
-        if not (n_added := max(map(len, absent))):
-            return super()._fit_batch(rows)
-        copies = np.append(np.arange(len(table)), np.zeros(n_added, np.intp))
-        labels = labels.iloc[copies].astype(object)
-        for at, lacking in enumerate(absent):
-            labels.iloc[len(table) : len(table) + len(lacking), at] = lacking
-        weights = np.append(
-            check_weights(1 if weights is None else weights, len(table)), [0] * n_added
-        )
-        batch = super()._fit_batch(
-            (table.take(copies, axis=0), labels.infer_objects().squeeze(axis=1), weights)
-        )
-        batch.n_rows_ -= n_added
-        return batch
+        return absent
 
-    def _is_small(self, rows: tuple[Any, Any, Any]) -> bool:
+    def _is_small(self, rows: Batch) -> bool:
         """A fit to few rows of a class is biased, and pooling many such fits does not mend that."""
-        labels = np.asarray(rows[1]).reshape(len(rows[0]), -1).T
-        pairs = zip(labels, self.schema_.targets, strict=True)
-        fewest = min(
-            np.count_nonzero(own == level) for own, target in pairs for level in target.levels
-        )
-        return fewest < 10 * (rows[0].shape[1] + 1) and len(rows[0]) < self._most_rows_held
+        table, labels = rows[0], pd.DataFrame(to_pandas(rows[1]))
+        pairs = zip(labels.items(), self.schema_.targets, strict=True)
+        fewest = min((own == level).sum() for (_, own), t in pairs for level in t.levels)
+        return fewest < ROWS_A_FEATURE * (table.shape[1] + 1) and len(table) < self._most_rows_held
 
     def decision_function(self, X: Any) -> Any:
         """Return the log odds of the second of two classes, or else a column a class or tag."""

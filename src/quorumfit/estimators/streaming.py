@@ -23,9 +23,9 @@ from quorumfit.models.robust.stream import Group, Pooling, Stream
 _MAX_LISTED = 1_000
 #: `notes_` keeps this many of the latest notes on the batches' cells.
 _MAX_NOTES = 10
-_ROWS_A_FEATURE = 10
+ROWS_A_FEATURE = 10
 
-_Batch = tuple[Any, Any, Any]
+Batch = tuple[Any, Any, Any]
 
 
 @dataclass
@@ -38,7 +38,7 @@ class _History:
     #: The number, the group and the entry in `shards_` of each recent batch.
     listed: deque[tuple[int, int, Entry]] = field(default_factory=lambda: deque(maxlen=_MAX_LISTED))
     notes: tuple[str, ...] = ()
-    held: _Batch | None = None  # rows that are too few for a fit of their own
+    held: Batch | None = None  # rows that are too few for a fit of their own
 
     def including(self, batch: Any, fit: Any, pooling: Pooling[Any]) -> "_History":
         """Return the history with one more fitted estimator's rows."""
@@ -83,12 +83,12 @@ class StreamingEstimator(QuorumEstimator):
         """Restate a reduced fit for a schema with more levels, if the model has categories."""
         return pooled
 
-    def _fit_batch(self, rows: _Batch) -> Self:
+    def _fit_batch(self, rows: Batch) -> Self:
         return clone(self).fit(*rows)
 
-    def _is_small(self, rows: _Batch) -> bool:
+    def _is_small(self, rows: Batch) -> bool:
         """Say whether a batch should be held until later ones have added to it."""
-        return len(rows[0]) < min(_ROWS_A_FEATURE * (rows[0].shape[1] + 1), self._most_rows_held)
+        return len(rows[0]) < min(ROWS_A_FEATURE * (rows[0].shape[1] + 1), self._most_rows_held)
 
     def _degeneracies(self) -> list[str]:
         """Return the notes that `fit` would give on the adopted fit and the counts of rows."""
@@ -134,7 +134,7 @@ class StreamingEstimator(QuorumEstimator):
             return _History().including(self, self._reduced(), self._pooling(self.schema_))
         return _History()
 
-    def _aligned(self, X: Any, y: Any, weights: Any) -> _Batch:
+    def _aligned(self, X: Any, y: Any, weights: Any) -> Batch:
         """Return a batch whose columns are those of the earlier ones, in their order."""
         table = as_table(X)
         if isinstance(table, pd.DataFrame):
@@ -187,7 +187,7 @@ def _union(old: Column, new: Column) -> Column:
     return replace(old, levels=tuple(dict.fromkeys(old.levels + new.levels)))
 
 
-def _joined(held: _Batch | None, batch: _Batch, most: int) -> _Batch:
+def _joined(held: Batch | None, batch: Batch, most: int) -> Batch:
     """Put a batch after the held rows. Small ones are copied: the caller may reuse its arrays."""
     parts = [batch] if held is None else [held, batch]
     if held is None and len(batch[0]) >= most:
