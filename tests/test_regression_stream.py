@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.exceptions import NotFittedError
-from support import error_ratio, least_squares, line, parameters
+from support import error_ratio, least_squares, line, parameters, rms
 
 import quorumfit as qf
 from quorumfit import datasets
@@ -132,3 +132,15 @@ def test_the_caller_may_reuse_the_arrays_of_a_held_batch(wrap):
         rows[:], targets[:] = X[start : start + 2], y[start : start + 2]
         model.partial_fit(rows, targets)
     assert_allclose(parameters(model), least_squares(X, y), atol=1e-8)
+
+
+def test_its_memory_stays_small_as_hundreds_of_levels_arrive():
+    X, y = line(9_000)
+    shops = np.arange(9_000) // 15
+    table = pd.DataFrame(X, columns=["u", "v"]).assign(shop=[f"s{shop}" for shop in shops])
+    signal = 1 + X @ [2, -1] + np.sin(shops)
+    model = stream(table, y + np.sin(shops), 300)
+    assert len(model.coef_) == 2 + 599
+    assert rms(model.predict(table) - signal) < 1.1 / np.sqrt(15)
+    # The fit has a few dense matrices. One for each group of batches would be 24 times as many.
+    assert len(pickle.dumps(model)) < 5 * 8 * 600**2
