@@ -36,6 +36,7 @@ class QuorumEstimator(BaseEstimator):
     engine: Any
     timeout: float | None
     random_state: Any
+    #: The notes on the last fit's cells. A stream passes these on, and no others.
     _input_notes: Sequence[str] = ()
 
     def _model(self, schema: Schema, layout: Layout, n_shards: int, seed: int) -> Model[Any]:
@@ -87,7 +88,8 @@ class QuorumEstimator(BaseEstimator):
         self._adopt(outcome.fit)
         if source.in_memory:
             self.outlier_mask_ = source.outlier_mask(outcome.tallies)
-        self._input_notes = list(source.notes)  # A stream passes these on, and no others.
+        if source.notes:
+            self._input_notes = list(source.notes)
         self._report(source.labels, quorum, outcome, [*source.notes, *engine.notes])
         return self
 
@@ -130,6 +132,7 @@ class QuorumEstimator(BaseEstimator):
     def _forget(self) -> None:
         for name in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, name)
+        vars(self).pop("_input_notes", None)
 
     def _adopt_schema(self, schema: Schema) -> None:
         self.schema_ = schema
