@@ -132,7 +132,7 @@ class QuorumEstimator(BaseEstimator):
     def _forget(self) -> None:
         for name in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, name)
-        vars(self).pop("_input_notes", None)
+        self.__dict__.pop("_input_notes", None)
 
     def _adopt_schema(self, schema: Schema) -> None:
         self.schema_ = schema
