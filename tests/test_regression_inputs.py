@@ -1,5 +1,8 @@
 """Degenerate, extreme and mistaken input."""
 
+import time
+import tracemalloc
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -38,12 +41,23 @@ def test_an_exact_line_with_one_wild_row(n_rows, wild, dtype):
     assert_array_equal(model.flag_outliers(x[:, None], y), model.outlier_mask_)
 
 
-def test_a_majority_of_equal_responses_is_an_exact_fit_and_says_so():
+@pytest.mark.parametrize("n_rows", [20, *SIZES])
+@pytest.mark.parametrize("bound", ["floor", "cap"])
+def test_a_majority_of_equal_responses_is_ordinary_data(n_rows, bound):
+    X, y = line(n_rows)
+    y = y.clip(min=np.quantile(y, 0.6)) if bound == "floor" else y.clip(max=np.quantile(y, 0.4))
+    model = fit(X, y)
+    assert_allclose(parameters(model), least_squares(X, y), atol=0.05)
+    assert model.outlier_mask_.mean() <= 0.01
+    assert model.notes_ == []
+
+
+def test_a_majority_on_one_plane_is_an_exact_fit_and_says_so():
     X, y = line(20)
-    y[:12] = 3
+    y[:12] = 3 + X[:12] @ [-1, 4]
     with pytest.warns(qf.QuorumWarning, match=r"exact fit: 12 of 20 rows.*max_outliers"):
         model = fit(X, y)
-    assert_allclose(parameters(model), [3, 0, 0], atol=1e-12)
+    assert_allclose(parameters(model), [3, -1, 4], atol=1e-12)
     assert model.outlier_mask_.tolist() == [False] * 12 + [True] * 8
 
     advised = fit(X, y, max_outliers=0.2)
@@ -263,3 +277,28 @@ def test_a_ridge_on_exact_data_is_the_plain_ridge_and_flags_no_row():
     expected = Ridge(alpha=1.0).fit(X, y, sample_weight=weights)
     assert_allclose(model.predict(X), expected.predict(X), atol=0.01)
     assert not model.outlier_mask_.any()
+
+
+@pytest.mark.parametrize("weights", [None, np.arange(60) % 3 + 1])
+def test_a_very_wide_table_is_refused_at_once(weights):
+    X, y = line(60, np.ones(9_000))
+    start = time.process_time()
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=r"9,001 coefficients.*n_samples=60.*alpha"):
+            qf.RobustRegression().fit(X, y, weights)
+        assert tracemalloc.get_traced_memory()[1] < 10 * X.nbytes
+    finally:
+        tracemalloc.stop()
+    assert time.process_time() - start < 2
+
+
+def test_as_many_rows_as_coefficients_are_enough_and_a_penalty_needs_fewer():
+    X, y = line(6, np.ones(4))
+    table = pd.DataFrame(X, columns=list("abcd")).assign(kind=list("uvuvuv"))
+    for fit_intercept in (True, False):
+        assert_allclose(fit(table, y, fit_intercept=fit_intercept).predict(table), y)
+        with pytest.raises(ValueError, match="6 coefficients"):
+            fit(table[:5], y[:5], fit_intercept=fit_intercept)
+    X, y = line(20, np.ones(100))
+    assert_allclose(fit(X, y, alpha=3, max_outliers=0).coef_, Ridge(3).fit(X, y).coef_, atol=1e-6)

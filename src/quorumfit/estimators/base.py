@@ -1,7 +1,7 @@
 """What all estimators share: running the driver, and reporting on the shards."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from copy import copy
 from numbers import Integral, Real
@@ -14,10 +14,10 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_random_state
 
-from quorumfit.contracts import Block, Layout, Model, Outcome, ParameterError, QuorumWarning
+from quorumfit.contracts import Block, Floats, Layout, Model, Outcome, ParameterError, QuorumWarning
 from quorumfit.data.encoding import Request, TargetKind
 from quorumfit.data.schema import Schema
-from quorumfit.data.source import is_dask, map_rows, open_source
+from quorumfit.data.source import is_dask, map_rows, open_source, rows_to_score
 from quorumfit.engines import open_engine
 from quorumfit.engines.blas import single_threaded_blas
 from quorumfit.engines.threads import ThreadEngine
@@ -36,10 +36,15 @@ class QuorumEstimator(BaseEstimator):
     engine: Any
     timeout: float | None
     random_state: Any
+    #: The notes on the last fit's cells. A stream passes these on, and no others.
+    _input_notes: Sequence[str] = ()
 
     def _model(self, schema: Schema, layout: Layout, n_shards: int, seed: int) -> Model[Any]:
         """Return the coordinator's side of a new fit."""
         raise NotImplementedError
+
+    def _check_size(self, layout: Layout, n_rows: int, is_weighted: bool) -> None:
+        """Refuse, before the first round, a table whose shape alone rules out a fit."""
 
     def _adopt(self, fit: Any) -> None:
         """Set the fitted attributes. `schema_` is already set."""
@@ -69,8 +74,11 @@ class QuorumEstimator(BaseEstimator):
             schema, layout = source.open(quorum)
             quorum.verified |= engine.is_local
             quorum.in_process = isinstance(engine, ThreadEngine)
+            model = self._model(schema, layout, len(source.labels), seed)
+            if quorum.n_rows:
+                self._check_size(layout, sum(quorum.n_rows.values()), sample_weight is not None)
             outcome = fit_by_quorum(
-                self._model(schema, layout, len(source.labels), seed),
+                model,
                 quorum,
                 refine=getattr(self, "refine", False),
                 with_mask=source.in_memory,
@@ -80,6 +88,8 @@ class QuorumEstimator(BaseEstimator):
         self._adopt(outcome.fit)
         if source.in_memory:
             self.outlier_mask_ = source.outlier_mask(outcome.tallies)
+        if source.notes:
+            self._input_notes = list(source.notes)
         self._report(source.labels, quorum, outcome, [*source.notes, *engine.notes])
         return self
 
@@ -122,6 +132,7 @@ class QuorumEstimator(BaseEstimator):
     def _forget(self) -> None:
         for name in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, name)
+        self.__dict__.pop("_input_notes", None)
 
     def _adopt_schema(self, schema: Schema) -> None:
         self.schema_ = schema
@@ -151,6 +162,12 @@ class QuorumEstimator(BaseEstimator):
     def _map_rows(self, function: Callable[[Block], NDArray[Any]], X: Any, y: Any = None) -> Any:
         """Apply a picklable function of a block to any kind of input. Check the fit first."""
         return map_rows(function, self.schema_, X, y, type(self).__name__)
+
+    def _rows_to_score(
+        self, function: Callable[[Block], Floats], X: Any, y: Any, weights: Any
+    ) -> tuple[Floats, Floats]:
+        """Like `_map_rows`, but gather the complete rows' results, and their weights."""
+        return rows_to_score(function, self.schema_, X, y, type(self).__name__, weights)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -3,10 +3,10 @@
 from functools import partial
 from typing import Any
 
-import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 
+from quorumfit.contracts import Layout, TooFewRows
 from quorumfit.data.schema import Schema
 from quorumfit.estimators.coefficients import term_table
 from quorumfit.estimators.linear import LinearEstimator
@@ -14,6 +14,9 @@ from quorumfit.estimators.summary import Summary, check_level, format_number, ro
 from quorumfit.models.glm.fit import GlmFit
 from quorumfit.models.glm.gaussian import Gaussian
 from quorumfit.models.glm.problem import Settings
+
+#: The model takes small whole weights for copies of a row, up to this many on average.
+_MOST_COPIES = 4
 
 
 class RobustRegression(RegressorMixin, LinearEstimator):
@@ -113,10 +116,8 @@ class RobustRegression(RegressorMixin, LinearEstimator):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the ordinary R² of the complete rows, outliers included, as scikit-learn does."""
         self._require_fit()
-        pairs = np.asarray(self._map_rows(self._fit.pairs, X, y))
-        complete = np.isfinite(pairs).all(axis=1)
-        weights = None if sample_weight is None else np.asarray(sample_weight)[complete]
-        return float(r2_score(*pairs[complete].T, sample_weight=weights))
+        pairs, weights = self._rows_to_score(self._fit.pairs, X, y, sample_weight)
+        return float(r2_score(*pairs.T, sample_weight=weights))
 
     def summary(self, level: float = 0.95, clustered: bool = False) -> Summary:
         """Return the coefficients with standard errors, p-values and confidence limits.
@@ -139,6 +140,16 @@ class RobustRegression(RegressorMixin, LinearEstimator):
         self._require("trim", self.trim in ("auto", "always"), '"auto" or "always"')
         own = {"alpha": float(self.alpha), "always_trim": self.trim == "always"}
         return Settings(Gaussian(), 1, **own, **self._common_settings())  # type: ignore[arg-type]
+
+    def _check_size(self, layout: Layout, n_rows: int, is_weighted: bool) -> None:
+        """The model counts the complete rows, but only after squaring the number of columns."""
+        has_constant = bool(self.fit_intercept or layout.n_levels)
+        n_terms = has_constant + layout.n_numbers + sum(n - 1 for n in layout.n_levels)
+        if not self.alpha and n_rows * (_MOST_COPIES if is_weighted else 1) < n_terms:
+            raise TooFewRows(
+                f"There are {n_terms:,} coefficients but fewer rows (n_samples={n_rows}), so no "
+                "fit is determined. Use fewer features, or a ridge penalty: alpha > 0."
+            )
 
     def _adopt(self, fit: GlmFit) -> None:
         super()._adopt(fit)
