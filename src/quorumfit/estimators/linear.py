@@ -15,8 +15,8 @@ from quorumfit.estimators.summary import Summary
 from quorumfit.models.glm.findings import degeneracies
 from quorumfit.models.glm.fit import GlmFit
 from quorumfit.models.glm.model import GlmModel
-from quorumfit.models.glm.pooling import GlmPooling
 from quorumfit.models.glm.pool import Pool
+from quorumfit.models.glm.pooling import GlmPooling
 from quorumfit.models.glm.problem import Settings
 
 

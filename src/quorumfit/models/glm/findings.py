@@ -65,6 +65,9 @@ class Profiles:
         term = int((gaps * predictor.estimable).argmax())
         # A wrong slope shifts the whole shard too, by far more than it tilts it.
         tolerated = max(_NOTICEABLE * fit.scale, 0.03 * abs(offset), _UNEXPLAINED * gaps[term])
+        # A feature in far smaller units dwarfs the shard's own signal, which must be explained too.
+        signal = size(own - level * constant)
+        tolerated = min(tolerated, max(_NOTICEABLE * fit.scale, _UNEXPLAINED * signal))
         if size(own - accounts[best]) < tolerated:
             return best
         theirs, ours = (predictor.coefficients(one)[term] for one in (own, theta))

@@ -59,7 +59,15 @@ class GlmFit:
     def linear(self, block: Block) -> Floats:
         """Return a column for each predictor."""
         columns = [one.predict(self.design.starts, block) for one in self.predictors]
-        return columns[0][:, None] if len(columns) == 1 else np.array(columns).T
+        logits = columns[0][:, None] if len(columns) == 1 else np.array(columns).T
+        if np.isnan(logits).any():
+            # A finite cell can overflow. The frame clips it, as it did in the fit.
+            lost = np.flatnonzero(np.isnan(logits).any(axis=1))
+            chunk = self.frame.present(block, block.rows[lost])
+            thetas = np.array([np.where(one.seen, one.theta, np.nan) for one in self.predictors])
+            is_complete = ~np.isnan(chunk.leverage)
+            logits[lost[is_complete]] = self.design.matvec(chunk, thetas).T[is_complete]
+        return logits
 
     def means(self, block: Block) -> Floats:
         """Return a regression's predictions."""

@@ -165,6 +165,8 @@ class GlmModel:
         offsets = self._vote.candidates - self._vote.candidates[first.candidate]
         distances = np.sqrt(np.einsum("cdi,cdi->c", offsets @ self._metric, offsets).clip(0))
         others = [one for one in others if distances[one.candidate] > first.loss]
+        # A far looser fit passes the check only by taking the outliers in.
+        others = [one for one in others if one.loss <= _OUTVOTED * first.loss]
         if len(self._limits.axes):
             self._limits = self._limits.without_clusters()  # They may have been the good rows.
         else:

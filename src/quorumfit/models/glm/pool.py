@@ -108,6 +108,8 @@ class Pool:
         """Apply a change of the terms to the matrices and, if one is given, to the slopes."""
         if (n_predictors := self.estimates[0].family.n_predictors) > 1:
             change = sparse.block_diag([change] * n_predictors, format="csr")
+        # 64-bit indices would spread to every product, and add a third to its size.
+        change.indices, change.indptr = change.indices.astype("i4"), change.indptr.astype("i4")
         slopes = slopes if of_slopes is None else slopes @ change.T
         pairs = zip(self.estimates, slopes, strict=True)
         return replace(

@@ -143,7 +143,10 @@ class Refinement:
             remaining = self.descent.remaining
         was_sampled = not self._on_sample and self._n_rounds > _LONGEST_WAIT
         is_still = max(size, remaining) < _ROUGH or self._n_rounds >= _LONGEST_WAIT or was_sampled
-        if len(self._descents) > 1 and is_still:
+        # With few rows the first cutoff is a generous guess, which must not decide.
+        tuner = self.descent.tuner
+        is_guess = self._n_rounds == 1 and tuner is not None and tuner.majority.has_few_rows
+        if len(self._descents) > 1 and is_still and not is_guess:
             if not self._on_sample and self._restore_levels():
                 return True
             self._choose(asked)

@@ -1,6 +1,7 @@
 """The pass over a shard's rows that serves each refinement, and the closing audit."""
 
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import numpy as np
 
@@ -54,6 +55,15 @@ class Sums:
     evidence: Evidence | None
     meat: Floats | None
     excess: Floats | None  # what the information has beyond that with ψ′
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Most bins of the table are empty, and it is most of the traffic."""
+        return vars(self) | {"table": (self.table != 0, self.table[self.table != 0])}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        is_filled, counts = state["table"]
+        vars(self).update(state, table=np.zeros(is_filled.shape))
+        self.table[is_filled] = counts
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,8 @@ def should_trim(tight: Residuals, plain: Residuals, n_cut: float, majority: Majo
     lesser = (tight.counts.sum(axis=0) @ (1 - within(_TAIL))).min()
     if spread > 0.5 and lesser > _BALANCED * tight.n_rows + 0.1 * np.sqrt(tight.n_rows):
         return True
-    return bool(spread > 1 and ours < _PULLED * theirs)
+    # Log-normal noise has a spread of about one.
+    return bool(spread > 1.3 and ours < _PULLED * theirs)
 
 
 def _saves_enough(tight: Residuals, plain: Residuals, n_free: float) -> bool:
