@@ -44,7 +44,9 @@ def fit_all(table):
     features, numbers = table[["u", "site", "v"]], table[["u", "v", "w"]]
     return {
         "regression": qf.RobustRegression(n_shards=3).fit(features, table.y),
-        "logistic": qf.RobustLogisticRegression(n_shards=3).fit(features, table.grade),
+        "logistic": qf.RobustLogisticRegression(n_shards=3, label_noise=True).fit(
+            features, table.grade
+        ),
         "pca": qf.RobustPCA(2, n_shards=3).fit(numbers),
         "covariance": qf.RobustCovariance(n_shards=3).fit(numbers),
     }
