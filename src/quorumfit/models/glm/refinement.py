@@ -23,7 +23,7 @@ from quorumfit.models.sampling import capped, sample_weights
 
 #: Steps, in standard errors: one that allows decisions, and the last one worth a round.
 _ROUGH, _SETTLED = 1.0, 0.01
-#: The audit must find a step shorter than this.
+#: The audit must find a step shorter than this. On large data, half of it is not worth a pass.
 _CONFIRMED = 0.1
 #: Decisions wait no more rounds than this for a fit to come to rest.
 _LONGEST_WAIT = 4
@@ -162,14 +162,12 @@ class Refinement:
             return True
         self._n_settling += 1
         # Rows on a border can flip for ever, so the bar rises once a fit has had its rounds.
-        slack = (
-            2.0 ** max(self._n_settling - _LONGEST_WAIT, 0)
-            if self._problem.settings.is_numeric
-            else 1
-        )
+        settings = self._problem.settings
+        slack = 2.0 ** max(self._n_settling - _LONGEST_WAIT, 0) if settings.is_numeric else 1
         if asked.is_audit:
             return descent.size > _CONFIRMED * slack and self._ask()
-        return descent.remaining > _SETTLED * slack and self._ask()
+        settled = _SETTLED if self._is_small or not settings.max_outliers else _CONFIRMED / 2
+        return descent.remaining > settled * slack and self._ask()
 
     def _ask(self, with_information: bool = False) -> bool:
         self.descent.wants_information |= with_information

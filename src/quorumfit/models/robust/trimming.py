@@ -40,7 +40,7 @@ def should_trim(tight: Residuals, plain: Residuals, n_cut: float, majority: Majo
     ours, theirs = (quantile(one.in_scales(unit).sizes, 0.5) for one in (tight, plain))
     if (
         ours > _AS_TIGHT * theirs
-        and plain.n_rows > tight.below(_TAIL).n_rows + n_cut / 2
+        and tight.n_rows - plain.n_rows < 2  # No rows lie just past its cutoff.
         and not has_few_rows
         and has_normal_core(plain)
         and not plain.has_long_tail()
