@@ -1,6 +1,8 @@
-"""Finds each row's wildest cell."""
+"""Finds the rows that have far cells, and the parts of them that lie far out."""
 
-from quorumfit.contracts import Floats, Ints
+import numpy as np
+
+from quorumfit.contracts import Flags, Floats, Ints
 from quorumfit.numerics.compiling import kernel
 from quorumfit.numerics.standardize import FAST_MATH
 
@@ -38,3 +40,41 @@ def find_far_cells(
                 offset = abs(z[i, j] - middle[j])
                 if offset > excess[i] * limits[j]:
                     columns[i], excess[i] = j - 1, offset / limits[j]
+
+
+@kernel(fastmath=FAST_MATH)
+def outward_parts(
+    z: Floats,
+    rows: Ints,
+    by_cell: Flags,
+    middle: Floats,
+    limits: Floats,
+    mean: Floats,
+    spans: Floats,
+) -> Floats:
+    """Return the part of some rows that lies far out.
+
+    It is the offsets of the cells past their limits, for the rows that are far `by_cell`. For the
+    others it is the offset from the `mean`, in the columns where `spans` is one.
+    """
+    parts = np.empty((len(rows), len(middle)))
+    for t in range(len(rows)):
+        i = np.uintp(rows[t])
+        if by_cell[t]:
+            for j in range(len(middle)):
+                offset = z[i, j] - middle[j]
+                parts[t, j] = offset * (abs(offset) > limits[j])
+        else:
+            for j in range(len(middle)):
+                parts[t, j] = (z[i, j] - mean[j]) * spans[j]
+    return parts
+
+
+@kernel()
+def sum_by_group(values: Floats, weights: Floats, groups: Ints, n_groups: int) -> Floats:
+    """Return the weighted sums of each row of `values`, with a column for each group."""
+    sums = np.zeros((len(values), n_groups))
+    for i in range(len(groups)):
+        for at in range(len(values)):
+            sums[at, groups[i]] += weights[i] * values[at, i]
+    return sums

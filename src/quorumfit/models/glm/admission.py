@@ -13,6 +13,7 @@ from quorumfit.models.frame import Chunk
 from quorumfit.models.glm.estimate import ERRORS, Estimate, Judged, some
 from quorumfit.models.glm.weighting import ResidualWeighting
 from quorumfit.models.robust.leverage import FarRows
+from quorumfit.numerics.far_cells import sum_by_group
 
 #: A group agrees with the near rows if it follows by this share of what they predict. Real effects
 #: bend, and a wrong cell's share is zero.
@@ -75,9 +76,7 @@ class EvidenceSum:
         weights, rows, entering = chunk.weights[far.rows], far.rows[:0], self._entering
 
         def by_group(values: Floats) -> Floats:
-            return np.array(
-                [np.bincount(far.groups, weights * one, self._n_groups) for one in values]
-            )
+            return sum_by_group(values, weights, far.groups, self._n_groups)
 
         is_settled = entering is None and self._n_weighed[far.groups].min() >= _ENOUGH
         if is_settled and isinstance(self._estimate.weighting, ResidualWeighting):
@@ -110,15 +109,25 @@ def _row_evidence(
     for tolerance in (_NEGLIGIBLE, weighting.tolerance):
         distances.append(np.minimum(_LEAST_GAIN * lengths, lengths - doubt - tolerance * scales))
         distances.append(np.maximum(_MOST_GAIN * lengths, lengths + doubt + tolerance * scales))
-    scores, information = np.empty((2, len(distances), len(lengths)))
-    for at, distance in enumerate(distances):
-        moved = base.moved(distance * outwards)
-        likelihood = family.likelihood(moved.y, moved.eta, moved.extras)
-        along = (likelihood.scores[: len(outwards)] * outwards).sum(axis=0)
-        information[at] = sum(likelihood.curvature(d, d) * u**2 for d, u in enumerate(outwards))
-        bound = np.maximum(ERRORS * np.sqrt(information[at]), 1)
-        scores[at] = (along / weighting.scales(moved)).clip(-bound, bound)
-    return scores, information, np.array([shifts[0] < 0, shifts[0] >= 0])
+    # All distances go in one call, since a small shard's time is that of its calls.
+    shape, each = (
+        (len(distances), len(lengths)),
+        np.arange(len(distances) * len(lengths)) % len(lengths),
+    )
+    outwards = outwards.take(each, axis=1)
+    moved = some(base, each).moved(np.concatenate(distances) * outwards)
+    likelihood = family.likelihood(moved.y, moved.eta, moved.extras)
+    along = (likelihood.scores[: len(outwards)] * outwards).sum(axis=0)
+    information = np.sum(
+        [likelihood.curvature(d, d) * u**2 for d, u in enumerate(outwards)], axis=0
+    )
+    bound = np.maximum(ERRORS * np.sqrt(information), 1)
+    scores = np.minimum(np.maximum(along / weighting.scales(moved), -bound), bound)
+    return (
+        scores.reshape(shape),
+        information.reshape(shape),
+        np.array([shifts[0] < 0, shifts[0] >= 0]),
+    )
 
 
 def holds_a_class(far_totals: Floats, near_totals: Floats, max_outliers: float) -> Flags:

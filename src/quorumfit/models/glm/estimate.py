@@ -99,5 +99,10 @@ class Estimate:
 def some(rows: Rows, chosen: Ints) -> Rows:
     ratios = None if rows.ratios is None else rows.ratios[chosen]
     return Rows(
-        rows.family, rows.y[chosen], rows.eta[:, chosen], rows.extras, rows.leverage[chosen], ratios
+        rows.family,
+        rows.y.take(chosen, axis=0),
+        rows.eta.take(chosen, axis=1),
+        rows.extras,
+        rows.leverage[chosen],
+        ratios,
     )

@@ -28,7 +28,7 @@ from quorumfit.models.robust.cut import (
     within,
 )
 from quorumfit.models.screens import require, require_finite
-from quorumfit.numerics.far_cells import IN_A_TAIL, find_far_cells
+from quorumfit.numerics.far_cells import IN_A_TAIL, find_far_cells, outward_parts
 
 #: No normal cell lies this many scales out.
 TAIL = 5.0
@@ -91,16 +91,9 @@ class Limits:
 
     def far_rows(self, design: Design, chunk: Chunk) -> FarRows:
         z, n_cells = chunk.z, len(self.cells)
+        limits = np.concatenate([[np.inf], self.cells])
         groups, excess = np.empty(len(z), np.intp), np.empty(len(z))
-        find_far_cells(
-            z,
-            chunk.leverage,
-            design.middle,
-            np.append(np.inf, self.cells),
-            self.tail,
-            groups,
-            excess,
-        )
+        find_far_cells(z, chunk.leverage, design.middle, limits, self.tail, groups, excess)
         if self.distance < np.inf:
             rows = np.flatnonzero((chunk.leverage > self._safe_leverage(design)) & (groups < 0))
             ratios = self.distances(z.take(rows, axis=0)) / self.distance
@@ -117,23 +110,19 @@ class Limits:
             groups[is_exempt & (groups >= 0)] = IN_A_TAIL
         rows = np.flatnonzero(groups >= 0)
         groups, excess, tail_rows = groups[rows], excess[rows], np.flatnonzero(groups == IN_A_TAIL)
-        outward = self._outward(design, z.take(rows, axis=0), groups, excess)
-        tail_outward = _cells_past(z.take(tail_rows, axis=0), design, self.tail)
+        ellipsoid = self.mean.copy(), self._spans
+        outward = outward_parts(z, rows, groups < n_cells, design.middle, limits, *ellipsoid)
+        for group, direction in enumerate(self.directions, start=n_cells):
+            outward[groups == group] = np.outer(HALFWAY * excess[groups == group], direction)
+        by_cell, tails = np.ones(len(tail_rows), dtype=bool), np.full(len(limits), self.tail)
+        tail_outward = outward_parts(z, tail_rows, by_cell, design.middle, tails, *ellipsoid)
         tail_outward[is_exempt[tail_rows]] = 0
         return FarRows(rows, groups, excess, outward, tail_rows, tail_outward, self.mean)
 
-    def _outward(self, design: Design, z: Floats, groups: Ints, excess: Floats) -> Floats:
-        if len(z) == 0:
-            return z
-        n_cells = len(self.cells)
-        wild = np.flatnonzero(groups < n_cells)
-        cells = _cells_past(z[wild], design, np.append(0, self.cells))
-        z -= self.mean
-        z *= self.whitener.any(axis=1)
-        z[wild] = cells
-        for group, direction in enumerate(self.directions, start=n_cells):
-            z[groups == group] = np.outer(HALFWAY * excess[groups == group], direction)
-        return z
+    @cached_property
+    def _spans(self) -> Floats:
+        """One for each column that the distance measures."""
+        return np.where(self.whitener.any(axis=1), 1.0, 0.0)
 
     def _safe_leverage(self, design: Design) -> float:
         """Return the leverage below which no distance is too large, and none need be computed."""
@@ -215,11 +204,3 @@ def _are_normal(distances: Floats, rank: int) -> bool:
     ratio = quantile(distances, 0.98) / quantile(distances, 0.5)
     normal = np.sqrt(chdtri(rank, 0.02) / chdtri(rank, 0.5))
     return bool(abs(np.log(ratio / normal)) < 0.08 + 4 / np.sqrt(rank * distances.sum()))
-
-
-def _cells_past(z: Floats, design: Design, limits: Floats | float) -> Floats:
-    """Keep, in place, only the cells' offsets that are past their limits."""
-    if len(z):
-        z -= design.middle
-        z *= np.abs(z) > limits
-    return z
