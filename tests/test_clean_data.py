@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import SplineTransformer
 from support import least_squares, line, parameters, rms
 
 import quorumfit as qf
@@ -131,3 +132,11 @@ def test_a_site_in_larger_units_is_rejected_though_its_residuals_are_moderate():
     X[shards == 0, 0] /= 3.785
     model = qf.RobustRegression().fit(X, y, shards=shards)
     assert model.shards_.status.tolist() == ["rejected"] + ["ok"] * 11
+
+
+@pytest.mark.parametrize("seed", [29, 57, 61])
+def test_a_spline_column_that_only_two_rows_show_is_fitted(seed):
+    rng = np.random.default_rng(seed)
+    x = rng.lognormal(0, 0.5, 3_000)
+    basis, y = SplineTransformer().fit_transform(x[:, None]), np.log(x) + rng.normal(0, 0.2, len(x))
+    assert np.std(qf.RobustRegression().fit(basis, y).predict(basis) - y) < 0.21

@@ -30,6 +30,8 @@ _MOST_REJECTIONS = 4
 _WORTH_RETUNING = 0.03
 #: Reweighted least squares still descends if its step is stretched by less than two.
 _MOST_STRETCH = 1.8
+#: But a step of more standard errors fits a few far rows, and a stretch would lose them again.
+_LONGEST_STRETCHED = 20.0
 #: A step moves a typical row's predictor by no more than this, or than the predictor's own size.
 _LONGEST_STEP = 3.0
 #: The information is summed anew once the predictors have moved by this many scales.
@@ -139,14 +141,13 @@ class Descent:
             )
         equations, most_noise = target.equations, self._most_noise(target, shares)
         step, target.factor = equations.step(parameters, score, information, most_noise)
-        if is_reweighted := slope != weight:
-            step *= weight / max(slope, weight / _MOST_STRETCH, 1e-300)
         dispersion = variances / weight if variances else 1.0
         squares = max(float(step @ (information + equations.penalty) @ step), 0) * sizes.fraction
-        previous, target.size = (
-            target.size,
-            np.sqrt(squares / dispersion / max(target.factor.rank, 1)),
-        )
+        previous, is_reweighted = target.size, slope != weight
+        target.size = np.sqrt(squares / dispersion / max(target.factor.rank, 1))
+        if is_reweighted and target.size < _LONGEST_STRETCHED:
+            stretch = weight / max(slope, weight / _MOST_STRETCH, 1e-300)
+            step, target.size = step * stretch, target.size * stretch
         if problem.settings.screens_leverage:
             errors = equations.slope_errors(target.factor) * np.sqrt(dispersion / sizes.fraction)
             errors = np.hstack([errors, equations.unseen(target.factor, information)])

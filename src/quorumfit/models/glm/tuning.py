@@ -18,7 +18,10 @@ STANDARD_TUNING = 4.685
 #: The share of rows from 3 to 12 scales out, and the tuning constant for it: 99% efficient where
 #: there is none beyond the normal's, and 81% where outliers run through the inliers.
 _NEAR_MISSES, _TUNINGS = (0.004, 0.02, 0.05), (7.0, STANDARD_TUNING, 3.2)
+#: With few rows, the first cutoff is at least this many scales.
 _CLEAR_FOR_FEW = 25.0
+#: Amid even, normal noise, a stratum of this many times the others' scale is full of far errors.
+_LEAP = 2.0
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,10 @@ class Tuner:
                 scale = old.variance.scales[0] * majority.s_scale(SIZES, free.sizes / free.n_rows)
             return VarianceFunction.constant(scale), STANDARD_TUNING
         variance = free.variance(STANDARD_TUNING, is_trend=True)
+        ordered = np.sort(variance.scales)
+        if len(ordered) > 2 and _LEAP * ordered[0] > ordered[-2] < ordered[-1] / _LEAP:
+            flat = VarianceFunction.constant(float(np.median(ordered)))
+            variance = flat if has_normal_core(free.in_scales(flat)) else variance
         shrinkage = max(1 - majority.n_free / majority.n_rows, 0.25)
         variance = variance.times(free.in_scales(variance).core_scale() / np.sqrt(shrinkage))
         sizes = free.in_scales(variance).sizes

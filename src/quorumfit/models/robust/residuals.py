@@ -19,8 +19,6 @@ _ROWS_A_STRATUM, _MOST_STRATA = 100, 10
 _SHARE, _NORMAL_QUANTILE = 0.6, 0.8416
 #: No stratum's scale is below this share of the typical one, or a stratum of ties would have none.
 _LEAST_SCALE = 0.2
-#: The ratio of the noisiest stratum's scale to the next, from which it cannot vouch for a trend.
-_LEAP = 2.0
 #: The variance is constant unless chance would give such differences this seldom.
 _LEVEL = 1e-3
 #: Prediction intervals come from the residuals' quantiles at these normal scores.
@@ -100,7 +98,7 @@ class Residuals:
     def variance(self, limit: float, is_trend: bool = False) -> VarianceFunction:
         """Estimate the variance function from the sizes within `limit` of its own scales.
 
-        It is constant without evidence to the contrary, which with `is_trend` must be a steady one.
+        It is constant without evidence to the contrary.
         """
         below = cumulative(self.counts.sum(axis=1))
         ratios, n_rows = np.empty((2, len(below)))
@@ -108,16 +106,10 @@ class Residuals:
         known = n_rows >= min(_ROWS_A_STRATUM / 4, n_rows.max())
         scales, n_rows = (ratios * self.scales)[known], n_rows[known] + 1e-300
         logs = np.log(np.maximum(scales, _LEAST_SCALE * np.median(scales)))
-        judged = np.ones(len(logs), dtype=bool)
-        if is_trend and len(logs) > 2:
-            # Far errors can fill the stratum at one end, so a leap there is no trend.
-            judged = logs < np.sort(logs)[-2] + np.log(_LEAP)
-        weights = n_rows[judged]
-        mean = weights @ logs[judged] / weights.sum()
-        offsets = logs[judged] - mean
-        squares = weights @ offsets**2
-        is_uneven = len(offsets) > 1 and squares > chdtri(len(offsets) - 1, _LEVEL)
-        if not is_uneven or (is_trend and _trend(offsets, weights) < 0.3 * squares):
+        mean = n_rows @ logs / n_rows.sum()
+        squares = n_rows @ (logs - mean) ** 2
+        is_uneven = len(logs) > 1 and squares > chdtri(len(logs) - 1, _LEVEL)
+        if not is_uneven or (is_trend and _trend(logs - mean, n_rows) < 0.3 * squares):
             return VarianceFunction.constant(float(np.exp(mean)))
         return VarianceFunction(self.strata[known], np.exp(logs))
 
