@@ -8,6 +8,7 @@ from sklearn.linear_model import LogisticRegression
 from support import least_squares, line, parameters, rms
 
 import quorumfit as qf
+from benchmarks.wide import cases
 
 BUNCHES = [(0.02, 0.3), (0.15, 1.0), (0.3, 0.1)]
 
@@ -208,3 +209,12 @@ def test_the_ones_of_an_even_dummy_are_no_bunch_though_garbage_breaks_the_tie():
         y = X @ [1.5, 1, -4] + rng.standard_normal(len(X))
         X[:100] = rng.uniform(-3, 3, (100, 3))
         assert_allclose(qf.RobustRegression().fit(X, y).coef_, [1.5, 1, -4], atol=0.5)
+
+
+@pytest.mark.parametrize("n_shards", [8, 12])
+def test_slipped_cells_that_only_their_distance_shows_stay_out_amid_wrong_labels(n_shards):
+    case = cases.classification(cases.Shape(500_000, 20))
+    shards = np.arange(len(case.y)) * n_shards // len(case.y)
+    model = qf.RobustLogisticRegression().fit(case.X, case.y, shards=shards)
+    errors = (model.coef_[0] - case.truth[1:]) * case.X[~case.outlier].std(axis=0)
+    assert np.linalg.norm(errors) < 0.1

@@ -11,6 +11,7 @@ import numpy as np
 from quorumfit.contracts import Flags, Floats, Ints
 from quorumfit.models.frame import Chunk
 from quorumfit.models.glm.estimate import ERRORS, Estimate, Judged, some
+from quorumfit.models.glm.multinomial import NoisyLabels, label_family
 from quorumfit.models.glm.weighting import ResidualWeighting
 from quorumfit.models.robust.leverage import FarRows
 from quorumfit.numerics.far_cells import sum_by_group
@@ -103,6 +104,8 @@ def _row_evidence(
         some(judged.rows, far.rows).moved(-shifts),
         estimate.margins(chunk, far.rows, far.mean),
     )
+    if isinstance(family, NoisyLabels):  # Its score is not monotone, so any group would agree.
+        family = label_family(family.n_classes)
     lengths = np.sqrt(np.square(shifts).sum(axis=0))
     outwards = np.where(lengths > 0, shifts / np.maximum(lengths, 1e-300), 1.0)
     distances, scales = [np.zeros(len(lengths))], weighting.scales(base)

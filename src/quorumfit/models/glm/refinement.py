@@ -233,7 +233,7 @@ class Refinement:
     def _has_normal_noise(self, asked: Summarize) -> bool:
         weighting: Any = asked.estimates[-1].weighting
         if not self._problem.settings.is_numeric:
-            return False
+            return True  # Labels have no noise whose shape could say otherwise.
         table = self.descent.table(self.sizes, self.descent.kept).sum(axis=0)
         if table.shape[0] != len(weighting.strata):
             weighting = asked.estimates[0].weighting
