@@ -1,5 +1,8 @@
 """Rows that lie far out in their features: bad ones must not count, and good ones must."""
 
+from importlib import import_module
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,7 +11,6 @@ from sklearn.linear_model import LogisticRegression
 from support import least_squares, line, parameters, rms
 
 import quorumfit as qf
-from benchmarks.wide import cases
 
 BUNCHES = [(0.02, 0.3), (0.15, 1.0), (0.3, 0.1)]
 
@@ -212,7 +214,11 @@ def test_the_ones_of_an_even_dummy_are_no_bunch_though_garbage_breaks_the_tie():
 
 
 @pytest.mark.parametrize("n_shards", [8, 12])
-def test_slipped_cells_that_only_their_distance_shows_stay_out_amid_wrong_labels(n_shards):
+def test_slipped_cells_that_only_their_distance_shows_stay_out_amid_wrong_labels(
+    n_shards, monkeypatch
+):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1])
+    cases = import_module("benchmarks.wide.cases")
     case = cases.classification(cases.Shape(500_000, 20))
     shards = np.arange(len(case.y)) * n_shards // len(case.y)
     model = qf.RobustLogisticRegression().fit(case.X, case.y, shards=shards)
