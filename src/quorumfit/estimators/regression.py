@@ -14,9 +14,7 @@ from quorumfit.estimators.summary import Summary, check_level, format_number, ro
 from quorumfit.models.glm.fit import GlmFit
 from quorumfit.models.glm.gaussian import Gaussian
 from quorumfit.models.glm.problem import Settings
-
-#: The model takes small whole weights for copies of a row, up to this many on average.
-_MOST_COPIES = 4
+from quorumfit.models.sampling import MOST_COPIES
 
 
 class RobustRegression(RegressorMixin, LinearEstimator):
@@ -145,7 +143,7 @@ class RobustRegression(RegressorMixin, LinearEstimator):
         """The model counts the complete rows, but only after squaring the number of columns."""
         has_constant = bool(self.fit_intercept or layout.n_levels)
         n_terms = has_constant + layout.n_numbers + sum(n - 1 for n in layout.n_levels)
-        if not self.alpha and n_rows * (_MOST_COPIES if is_weighted else 1) < n_terms:
+        if not self.alpha and n_rows * (MOST_COPIES if is_weighted else 1) < n_terms:
             raise TooFewRows(
                 f"There are {n_terms:,} coefficients but fewer rows (n_samples={n_rows}), so no "
                 "fit is determined. Use fewer features, or a ridge penalty: alpha > 0."

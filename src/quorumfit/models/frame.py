@@ -35,26 +35,6 @@ class Chunk:
         return Chunk(*(cells[rows] for cells in vars(self).values()))
 
 
-def joined(pieces: Iterable[Chunk]) -> Iterator[Chunk]:
-    """Yield the same rows in chunks of the usual size."""
-    held: list[Chunk] = []
-    n_cells = 0
-    for piece in pieces:
-        held.append(piece)
-        n_cells += piece.z.size
-        if n_cells >= CHUNK_CELLS:
-            yield _concatenated(held)
-            held, n_cells = [], 0
-    if n_cells:
-        yield _concatenated(held)
-
-
-def _concatenated(pieces: list[Chunk]) -> Chunk:
-    if len(pieces) == 1:
-        return pieces[0]
-    return Chunk(*map(np.concatenate, zip(*(vars(one).values() for one in pieces), strict=True)))
-
-
 @dataclass(frozen=True)
 class Frame:
     """A robust centre and scale for each numeric column and each target."""

@@ -13,7 +13,7 @@ from quorumfit.models.screens import require
 _MAX_WIDENING = 256
 _MOST_CELLS = 20_000_000
 #: With more copies of a typical row than this, a histogram's lumps would pass for gaps.
-_MOST_COPIES = 4
+MOST_COPIES = 4
 
 
 def sample_size(layout: Layout, n_shards: int, whole: bool = False) -> int:
@@ -88,7 +88,7 @@ def row_weight(weights: Floats) -> float:
     if len(positive) == 0:
         return 1.0
     least, shares = positive.min(), positive / positive.max()
-    if positive.mean() <= _MOST_COPIES * least:
+    if positive.mean() <= MOST_COPIES * least:
         copies = positive / least
         if np.abs(copies - copies.round()).max() < 1e-9:
             return float(least)

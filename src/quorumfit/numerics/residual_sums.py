@@ -11,7 +11,7 @@ from quorumfit.numerics.standardize import FAST_MATH
 def ramps(xs: Floats, knots: Floats, values: Floats, growth: float) -> Floats:
     """Interpolate between a few knots, and go on past the last at the rate `growth`.
 
-    A sum of ramps vectorises, and is five times as fast as the search of `np.interp`.
+    A sum of ramps vectorises, which the search of `np.interp` does not.
     """
     out = np.empty(len(xs))
     for i in range(len(xs)):

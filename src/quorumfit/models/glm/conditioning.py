@@ -26,7 +26,7 @@ def doubtful_numbers(design: Design, information: Floats) -> Flags:
     """Flag the numbers that vary, and are nearly combinations of earlier ones."""
     order = design.natural[design.natural < design.width]
     gram = np.ascontiguousarray(information[: design.width, : design.width])
-    root = Design.factor(design, gram, order).root
+    root = design.factor(gram, order).root
     squares, doubtful = gram.diagonal()[order], np.zeros(design.width, dtype=bool)
     is_resolved = _ILL_CONDITIONED * squares > gram[0, 0] * (design.rounding[order] + 1e-40)
     doubtful[order] = (root.diagonal() ** 2 < _ILL_CONDITIONED * squares) & is_resolved

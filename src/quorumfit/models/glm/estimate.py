@@ -9,7 +9,7 @@ from quorumfit.contracts import Floats, Ints
 from quorumfit.models.design import Design
 from quorumfit.models.frame import Chunk
 from quorumfit.models.glm.family import Family
-from quorumfit.models.glm.weighting import Rows, Weighting
+from quorumfit.models.glm.weighting import ResidualWeighting, Rows, Weighting
 from quorumfit.models.robust.leverage import FarRows
 
 #: A prediction is uncertain by this many of its standard errors.
@@ -45,6 +45,11 @@ class Estimate:
     @property
     def extras(self) -> Floats:
         return self.parameters[len(self.parameters) - self.family.n_extras :]
+
+    @property
+    def is_trimmed(self) -> bool:
+        """Whether rows have the biweight's weights, so that ψ′ differs from them."""
+        return isinstance(self.weighting, ResidualWeighting) and self.weighting.tuning < np.inf
 
     def rows(self, design: Design, chunk: Chunk) -> Rows:
         eta, ratios = design.matvec(chunk, self.thetas), self.weighting.level_ratios(design, chunk)

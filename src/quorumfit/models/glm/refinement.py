@@ -66,7 +66,7 @@ class Refinement:
         """Ask for the closing sums. Their estimate is the fit, unless it proves unsettled."""
         self._descents, self._on_sample = self._descents[:1], False
         question = replace(self._summarize(), is_audit=True, with_mask=with_mask)
-        has_excess = question.estimates[0].weighting.slopes(np.empty(0)) is not None
+        has_excess = question.estimates[0].is_trimmed
         self.question = replace(question, with_information=question.with_information or has_excess)
         return self.question
 

@@ -11,6 +11,7 @@ from quorumfit.models.design import mirror
 from quorumfit.models.frame import Chunk
 from quorumfit.models.glm.problem import Problem
 from quorumfit.models.glm.tuning import STANDARD_TUNING
+from quorumfit.models.glm.weighting import biweight
 from quorumfit.models.robust.majority import Majority
 from quorumfit.numerics.concentration import concentrate
 from quorumfit.numerics.quantiles import middle
@@ -117,7 +118,7 @@ class _Search:
         scale = self._majority.scale(np.sort(np.abs(residuals)), self._shares)
         radius = STANDARD_TUNING * max(scale, self._problem.resolution(theta))
         radius = radius if self._majority.lost else np.inf
-        weights = (1 - np.minimum(np.abs(residuals) / radius, 1) ** 2) ** 2
+        weights = biweight(np.abs(residuals) / radius)
         fit = _Fits(theta[None].copy(), residuals[None], weights[None])
         self._step(fit, n_steps, radius=radius)
         return fit.thetas[0], mirror(self._gram), scale

@@ -135,7 +135,7 @@ class Summarize:
         require(sizes.min() >= 0 and sizes.max() < np.inf, "its sums are impossible")
         # Cauchy and Schwarz bound the score of the intercept by the rows' squared scores.
         require(sums.score[0] ** 2 <= weight * sums.squares * (1 + 1e-9), "its score is impossible")
-        has_excess = self.is_audit and estimate.weighting.slopes(np.empty(0)) is not None
+        has_excess = self.is_audit and estimate.is_trimmed
         wanted = (self.with_information, self.is_audit, has_excess)
         for is_wanted, matrix in zip(
             wanted, (sums.information, sums.meat, sums.excess), strict=True
@@ -157,7 +157,7 @@ class _Adder:
         self._question, self._estimate = question, estimate
         self._design = design = question.problem.design
         family, is_audit = self._estimate.family, question.is_audit
-        has_excess = is_audit and self._estimate.weighting.slopes(np.empty(0)) is not None
+        has_excess = is_audit and self._estimate.is_trimmed
         self._matrices = [
             MatrixSum(design, family) if is_wanted else None
             for is_wanted in (question.with_information, is_audit, has_excess)

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from quorumfit.contracts import Floats
-from quorumfit.models.glm.weighting import ResidualWeighting
+from quorumfit.models.glm.weighting import ResidualWeighting, biweight
 from quorumfit.models.robust.cut import RESIDUALS, SIZES, cut, normal_cutoff, quantile, within
 from quorumfit.models.robust.majority import Majority
 from quorumfit.models.robust.residuals import Residuals, VarianceFunction
@@ -109,7 +109,7 @@ def rows_moved(old: ResidualWeighting, new: ResidualWeighting, table: Floats) ->
         scaled = sizes / weighting.variance(strata)[:, None]
         if weighting.tuning == np.inf:
             return (0.5 + 10 * np.log(weighting.cutoff / scaled)).clip(0, 1)
-        return np.square(1 - np.square(np.minimum(scaled / weighting.tuning, 1)))
+        return biweight(scaled / weighting.tuning)
 
     return float(
         np.vdot(

@@ -22,8 +22,8 @@ _MATERIAL_RESIDUALS, _MATERIAL_LABELS = (1.0, 2.0), (1.5, 3.0)
 _CLEAR_WITH_TAILS = 12.0
 #: A shard is credited with up to this many times the typical variance, and no less than typical.
 _NOISIEST = 2.0
-#: A target is stuck, or shrunk, if so many rows have under this share of the typical scatter. The
-#: quietest honest site of the benchmarks has several times as much.
+#: A target is stuck, or shrunk, if so many rows have under this share of the typical scatter. A
+#: target in hundredths of its unit has less.
 _STUCK_ROWS, _STUCK = 10, 1 / 30
 #: The log likelihood ratio from which a shard's slopes are taken for the usual ones, reversed.
 _REVERSED = 4.0

@@ -88,7 +88,7 @@ class ResidualWeighting:
         sizes = self.outlyingness(rows, scales)
         if self.tuning == np.inf:
             return (sizes <= self.cutoff).astype(np.float64)
-        return np.square(1 - np.square(np.minimum(sizes / self.tuning, 1)))
+        return biweight(sizes / self.tuning)
 
     @property
     def tolerance(self) -> float:
@@ -154,6 +154,11 @@ class ResidualWeighting:
     def residuals(self, table: Floats) -> Residuals:
         assert self.strata is not None
         return Residuals(table, self.strata, self.variance(self.strata))
+
+
+def biweight(sizes: Floats) -> Floats:
+    """Return Tukey's weights of sizes that are in units of the tuning constant."""
+    return np.square(1 - np.square(np.minimum(sizes, 1)))
 
 
 def _between(values: Floats) -> Floats:

@@ -106,10 +106,6 @@ class Homogeneity:
             tolerated = wider
         return limits
 
-    def offsets(self, statistics: Floats) -> Floats:
-        """Return how far each shard lies from the estimate, in noise scales."""
-        return np.sqrt(np.maximum(statistics - self.dof, 0) / np.maximum(self.size, 1))
-
     @cached_property
     def votes(self) -> Floats:
         """The weights of the sound shards."""
