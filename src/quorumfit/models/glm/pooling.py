@@ -15,13 +15,13 @@ from quorumfit.models.glm.fit import GlmFit, NoiseShape
 from quorumfit.models.glm.multinomial import label_family
 from quorumfit.models.glm.newton import NormalEquations
 from quorumfit.models.glm.pool import Pool
-from quorumfit.models.glm.quadratics import Quadratics
 from quorumfit.models.glm.result import Solution
-from quorumfit.models.glm.views import View, agreeing
 from quorumfit.models.glm.weighting import ResidualWeighting
 from quorumfit.models.robust.cut import normal_cutoff
 from quorumfit.models.robust.leverage import TAIL, Limits
+from quorumfit.models.robust.quadratics import Quadratics
 from quorumfit.models.robust.residuals import NORMAL_SCORES, VarianceFunction, strata_of
+from quorumfit.models.robust.views import View, agreeing
 from quorumfit.numerics.quantiles import pooled_sketches, weighted_median
 
 #: Beside a batch with this many times the typical leverage, rounding would lose all the others.

@@ -12,9 +12,9 @@ from quorumfit.contracts import Floats
 from quorumfit.models.design import Factor
 from quorumfit.models.glm.estimate import Estimate
 from quorumfit.models.glm.newton import NormalEquations
-from quorumfit.models.glm.quadratics import Quadratics
 from quorumfit.models.glm.sums import Sums
 from quorumfit.models.glm.weighting import LabelWeighting
+from quorumfit.models.robust.quadratics import Quadratics
 from quorumfit.numerics.anderson import Anderson
 
 #: Features have long tails if this share of the rows lie in one: far more than normal ones would.

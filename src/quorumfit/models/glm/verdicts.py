@@ -10,9 +10,9 @@ import numpy as np
 
 from quorumfit.contracts import Flags
 from quorumfit.models.glm.label_noise import slope_signs
-from quorumfit.models.glm.quadratics import Quadratics
 from quorumfit.models.glm.target import Sizes, Target
-from quorumfit.models.glm.views import CLEAR, View, agreeing
+from quorumfit.models.robust.quadratics import Quadratics
+from quorumfit.models.robust.views import CLEAR, View, agreeing
 from quorumfit.numerics.quantiles import weighted_median
 
 #: The offsets that matter in the two views, in noise scales and in log odds. With these, about 1%

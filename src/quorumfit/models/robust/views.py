@@ -8,9 +8,9 @@ import numpy as np
 from scipy.special import chdtri
 
 from quorumfit.contracts import Flags, Floats
-from quorumfit.models.glm.quadratics import Quadratics
 from quorumfit.models.robust.bloc import FEWEST_SHARDS
 from quorumfit.models.robust.homogeneity import FALSE_ALARM, Homogeneity
+from quorumfit.models.robust.quadratics import Quadratics
 
 _MOST_STARTS = 8
 #: Among sites that differ, a faulty one lies this many times as far out as the typical one. On the
