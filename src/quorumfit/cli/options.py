@@ -3,12 +3,18 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass
+from enum import StrEnum
 from functools import wraps
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 _READING, _RUNNING, _OUTPUT = "Reading files", "Running", "Output"
+
+
+class Trim(StrEnum):
+    auto = "auto"
+    always = "always"
 
 
 def _option(help: str, panel: str | None = None, metavar: str | None = None, *names: str) -> Any:

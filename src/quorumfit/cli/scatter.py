@@ -1,0 +1,24 @@
+"""The commands that fit a location and scatter."""
+
+from typing import Annotated
+
+from typer import Option
+
+import quorumfit as qf
+from quorumfit.cli.fitting import Job, fit_files
+from quorumfit.cli.options import Fitting, Reading
+
+
+def pca(
+    reading: Reading,
+    fitting: Fitting,
+    components: Annotated[int, Option(help="How many to find.", metavar="N")] = 2,
+    scale: Annotated[bool, Option("--scale", help="Scale each column robustly first.")] = False,
+) -> None:
+    """Find robust principal components."""
+    fit_files(Job(lambda: qf.RobustPCA(components, scale=scale)), reading, fitting)
+
+
+def covariance(reading: Reading, fitting: Fitting) -> None:
+    """Estimate a robust centre and covariance matrix."""
+    fit_files(Job(lambda: qf.RobustCovariance()), reading, fitting)
