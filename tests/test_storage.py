@@ -24,9 +24,10 @@ from support import line
 import quorumfit as qf
 from quorumfit.kinds import kind_of
 from quorumfit.storage import ModelFileError
-from quorumfit.storage.container import VERSION
 
 VERSION_1 = Path(__file__).parent / "saved_models" / "v1"
+#: The latest version of the format that has files here.
+LATEST = len(list(VERSION_1.parent.glob("v*")))
 TABLE = make_table()
 
 
@@ -73,7 +74,7 @@ def test_a_loaded_model_is_the_same_to_the_last_bit(models, kind, path):
 
 
 @pytest.mark.parametrize("kind", METHODS)
-@pytest.mark.parametrize("version", range(1, VERSION + 1))
+@pytest.mark.parametrize("version", range(1, LATEST + 1))
 def test_files_of_every_version_still_give_their_answers(version, kind, path):
     folder = VERSION_1.with_name(f"v{version}")
     expected = json.loads((folder / "expected.json").read_text())
@@ -87,12 +88,12 @@ def test_files_of_every_version_still_give_their_answers(version, kind, path):
 
 
 def test_the_present_files_hold_every_part_of_a_linear_fit():
-    regression, classifier = (parts(kind, VERSION)[0]["fit"] for kind in ("regression", "logistic"))
+    regression, classifier = (parts(kind, LATEST)[0]["fit"] for kind in ("regression", "logistic"))
     assert regression["responses"][0]["noise"]["scales"]["shape"][0] > 1
     assert regression["quantiles"]
     assert classifier["responses"][0]["noise"]["label_noise"]
     for kind in ("regression", "logistic"):
-        leverage = kind_of(qf.load(saved(kind, VERSION))).record.fit.leverage
+        leverage = kind_of(qf.load(saved(kind, LATEST))).record.fit.leverage
         assert np.isfinite(leverage.cell_cutoffs).any()
 
 
@@ -308,11 +309,11 @@ def arrays(node):
 
 @pytest.mark.parametrize("kind", METHODS)
 def test_the_shape_of_every_array_is_checked(kind, path):
-    header, payload = parts(kind, VERSION)
+    header, payload = parts(kind, LATEST)
     assert len(list(arrays(header))) > 10
     for array in arrays(header):
         array["shape"].append(1)
-        forge(path, header, payload, VERSION)
+        forge(path, header, payload, LATEST)
         with pytest.raises(ModelFileError, match="damaged"):
             qf.load(path)
         array["shape"].pop()
@@ -320,7 +321,7 @@ def test_the_shape_of_every_array_is_checked(kind, path):
 
 @pytest.mark.parametrize(
     ("version", "kind", "keys", "value"),
-    [*((1, *case) for case in OLD_FORGERIES), *((VERSION, *case) for case in FORGERIES)],
+    [*((1, *case) for case in OLD_FORGERIES), *((LATEST, *case) for case in FORGERIES)],
 )
 def test_a_file_that_contradicts_itself_is_refused_cheaply(version, kind, keys, value, path):
     header, payload = parts(kind, version)

@@ -9,7 +9,7 @@ from typing import Any
 
 from quorumfit.outputs import Location, replacing
 
-VERSION = 3
+VERSION = 4
 _SIGNATURE = re.compile(rb"quorumfit model (\d{1,9})\r?\n")
 #: Parsed JSON takes many times its size. Ten thousand shards take about one megabyte.
 _MAX_HEADER_BYTES = 2**25
