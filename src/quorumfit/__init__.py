@@ -12,6 +12,7 @@ _HOMES = {
     "RobustPCA": "estimators.pca",
     "RobustCovariance": "estimators.covariance",
     "RobustLogisticRegression": "estimators.logistic",
+    "CellCleaner": "estimators.cells",
     "DistributedRobust": "estimators.distributed",
     "TrimmedPCA": "estimators.trimmed",
     "TrimmedRegression": "estimators.trimmed",

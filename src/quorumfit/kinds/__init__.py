@@ -6,12 +6,13 @@ All that is particular to a kind is in its own file. To add one, subclass `Kind`
 from typing import Any
 
 from quorumfit.kinds.base import Kind
+from quorumfit.kinds.cells import Cells
 from quorumfit.kinds.classification import Classification
 from quorumfit.kinds.covariance import Covariance
 from quorumfit.kinds.pca import PCA
 from quorumfit.kinds.regression import Regression
 
-KINDS: tuple[type[Kind], ...] = (Regression, PCA, Covariance, Classification)
+KINDS: tuple[type[Kind], ...] = (Regression, PCA, Covariance, Classification, Cells)
 
 
 def kind_of(model: Any) -> Kind:

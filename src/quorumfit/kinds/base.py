@@ -71,7 +71,7 @@ class Kind(ABC):
     name: ClassVar[str]  # in a model file
     estimator: ClassVar[str]  # the public name of its class
     fit_record: ClassVar[type[FitRecord]]
-    plain_name: ClassVar[str]  # of the fit that trusts every row, to begin a sentence
+    plain_name: ClassVar[str]  # of the fit that trusts every row, to begin a sentence; if any
     own_plots: ClassVar[tuple[str, ...]] = ()  # of `quorumfit.plots`, beyond those for any kind
 
     def __init__(self, model: Any) -> None:
@@ -130,9 +130,9 @@ class Kind(ABC):
     def rule(self, outliers: Block) -> str:
         """Say what made these rows outliers."""
 
-    @abstractmethod
     def compare(self, plain: Any, inliers: Block) -> tuple[bool, str]:
         """Say whether the plain fit is nearly the same, and put the difference into words."""
+        raise NotImplementedError(f"A {self.estimator} has no plain fit.")
 
     @abstractmethod
     def estimates(self, summary: Summary, plain: Any | None, max_columns: int) -> Estimates:

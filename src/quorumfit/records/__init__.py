@@ -4,8 +4,9 @@ A model file is this record. Its names are the format, so a field may be added, 
 that earlier files mean, but any other change needs a migration in `quorumfit.storage`.
 """
 
+from quorumfit.records.cells import CellRecord
 from quorumfit.records.linear import LinearRecord
 from quorumfit.records.model import ModelRecord
 from quorumfit.records.scatter import ScatterRecord
 
-__all__ = ["LinearRecord", "ModelRecord", "ScatterRecord"]
+__all__ = ["CellRecord", "LinearRecord", "ModelRecord", "ScatterRecord"]

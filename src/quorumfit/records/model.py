@@ -6,11 +6,12 @@ import numpy as np
 
 from quorumfit.data.schema import Column, Schema
 from quorumfit.estimators.roll import Entry
+from quorumfit.records.cells import CellRecord
 from quorumfit.records.linear import LinearRecord
 from quorumfit.records.parts import Count, Record, require
 from quorumfit.records.scatter import ScatterRecord
 
-FitRecord = LinearRecord | ScatterRecord
+FitRecord = LinearRecord | ScatterRecord | CellRecord
 
 
 class Variable(Record, frozen=True):
