@@ -106,10 +106,11 @@ def test_gaps_are_filled_as_well_as_by_iterative_imputation_of_the_clean_table(s
 def test_fills_are_values_that_their_column_could_hold():
     rng = np.random.default_rng(0)
     z = normal(rng, n_columns=3)
-    X = np.column_stack([(3 * z[:, 0]).round().clip(0), z[:, 1].round(2), z[:, 2]])
+    X = np.column_stack([(9 * z[:, 0]).round().clip(0), z[:, 1].round(2), 5 * np.sign(z[:, 2])])
     cleaned = qf.CellCleaner().fit_transform(np.where(rng.random(X.shape) < 0.2, np.nan, X))
     assert_array_equal(cleaned[:, 0], cleaned[:, 0].round().clip(0))
     assert_array_equal(cleaned[:, 1], cleaned[:, 1].round(2))
+    assert set(cleaned[:, 2]) == {-5, 5}
 
 
 def test_scores_flags_and_counts_tell_one_story():
@@ -148,7 +149,7 @@ def test_degenerate_columns_and_absurd_cells_do_no_harm():
         np.nan,
         np.nan,
     )
-    with pytest.warns(qf.QuorumWarning, match=r"\['x5'\] have no value"):
+    with pytest.warns(qf.QuorumWarning, match=r"\['x5'\] have too few values"):
         cleaner = qf.CellCleaner().fit(given)
     cleaned = cleaner.transform(given)
     assert cleaner.flag_cells(given)[0, :2].all()
@@ -197,15 +198,32 @@ def test_sites_that_honestly_differ_are_not_accused(variety):
         assert qf.CellCleaner().fit(table.astype(float), shards=site).wrong_columns_.empty
 
 
+@pytest.mark.parametrize("n_files", [3, 12, 100])
+def test_a_serial_number_or_a_growing_total_is_no_other_unit(n_files):
+    rng = np.random.default_rng(0)
+    serial = np.arange(1.0, 6_001)
+    X = np.column_stack([serial, rng.exponential(size=6_000).cumsum() ** 2, np.exp(serial / 600)])
+    cleaner = qf.CellCleaner().fit(X, shards=np.arange(6_000) * n_files // 6_000)
+    assert cleaner.wrong_columns_.empty
+    assert not cleaner.flagged_cells_.x0.any()
+
+
+@pytest.mark.parametrize("n_days", [400, 800, 3_000])
+@pytest.mark.parametrize("n_files", [2, 3, 12])
+def test_the_calendar_and_the_traits_of_a_shard_are_no_faults(n_days, n_files):
+    days, shard = pd.date_range("2020-01-01", periods=n_days), np.arange(n_days) * n_files // n_days
+    X = np.column_stack([days.year, days.month, days.day, np.where(shard == 1, 500, 100)])
+    cleaner = qf.CellCleaner().fit(X, shards=shard)
+    assert cleaner.wrong_columns_.empty
+    assert cleaner.n_outliers_ == 0
+
+
 def test_the_four_hospitals_all_count_and_zurich_is_named(shared_data):
     cleaner = qf.CellCleaner().fit(shared_data / "heart")
     assert cleaner.wrong_columns_[["shard", "column"]].values.tolist() == [["zurich.csv", "chol"]]
     assert cleaner.flagged_cells_.chol.tolist() == [0, 0, 49, 123]
-    cleaned = cleaner.transform(shared_data / "heart")
-    model = qf.RobustLogisticRegression().fit(
-        cleaned.drop(columns="num"), cleaned.num > 0, shards=cleaned.index.get_level_values(0)
-    )
-    assert model.shards_.rows.tolist() == [294, 303, 200, 123]
+    assert cleaner.shards_.rows.tolist() == [294, 303, 200, 123]
+    assert set(cleaner.transform(shared_data / "heart").thal) == {3, 6, 7}
 
 
 def test_the_replies_do_not_grow_with_the_rows():

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from joblib import effective_n_jobs
 from sklearn.base import OneToOneFeatureMixin, TransformerMixin
 
 from quorumfit.contracts import Block, Floats, Layout, Outcome
@@ -101,27 +102,33 @@ class CellCleaner(OneToOneFeatureMixin, TransformerMixin, QuorumEstimator):
         passes through.
         """
         self._check_width(X)
-        return map_cells(ByCell(self.schema_, partial(_sizes, self._fit), np.nan), X)
+        return map_cells(
+            ByCell(self.schema_, partial(_sizes, self._fit, self._n_threads(X)), np.nan), X
+        )
 
     def flag_cells(self, X: Any) -> Any:
         """Return True for each wrong cell, in X's shape and with its labels."""
         self._check_width(X)
-        return map_cells(ByCell(self.schema_, self._fit.flags, False), X)
+        flags = partial(self._fit.flags, n_threads=self._n_threads(X))
+        return map_cells(ByCell(self.schema_, flags, False), X)
 
     def transform(self, X: Any) -> Any:
         """Return a copy of X in which wrong and missing cells are predicted from their row.
 
         Every other cell is exactly as it was, and a DataFrame's columns keep their types. A new
-        value lies within its column's honest range, and has no more decimals than the column.
+        value lies within its column's honest range, and has no more decimals than the column; in
+        a column of few values, it is one of them.
+
         Dask collections stay lazy. Files come back as one DataFrame, indexed by file and row;
         `quorumfit.report.write_cleaned` repairs them in bounded memory.
         """
         self._check_width(X)
+        repair = Repairing(self.schema_, partial(self._fit.repairs, n_threads=self._n_threads(X)))
         if is_files(X):
-            cleaned = map_cells(Repairing(self.schema_, self._fit.repairs), X)
+            cleaned = map_cells(repair, X)
             names = [name for name in self._fit.all_columns if name in cleaned]
             return cleaned[[*names, *cleaned.columns.difference(names, sort=False)]]
-        return map_cells(Repairing(self.schema_, self._fit.repairs), self._in_order(X))
+        return map_cells(repair, self._in_order(X))
 
     def summary(self) -> Summary:
         """Return each column's limits, and its numbers of wrong and missing cells."""
@@ -158,6 +165,12 @@ class CellCleaner(OneToOneFeatureMixin, TransformerMixin, QuorumEstimator):
     @property
     def _columns(self) -> pd.Index:
         return pd.Index([column.name for column in self.schema_.features], name="column")
+
+    def _n_threads(self, X: Any) -> int:
+        """Dask keeps the cores busy by itself."""
+        if is_dask(X):
+            return 1
+        return effective_n_jobs(self.engine if isinstance(self.engine, int) else -1)
 
     def _check_width(self, X: Any) -> None:
         """Refuse an array of another width. Named columns are looked for when they are read."""
@@ -233,6 +246,6 @@ class CellCleaner(OneToOneFeatureMixin, TransformerMixin, QuorumEstimator):
         return tags
 
 
-def _sizes(fit: CellFit, block: Block) -> Floats:
-    scores = fit.scores(block)
+def _sizes(fit: CellFit, n_threads: int, block: Block) -> Floats:
+    scores = fit.scores(block, n_threads)
     return np.abs(scores, out=scores)

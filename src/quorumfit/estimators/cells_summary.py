@@ -51,5 +51,5 @@ def cell_notes(fit: CellFit, labels: list[Any], names: list[Any]) -> list[str]:
     if len(fit.faults) > _MOST_NAMED:
         notes.append(f"wrong_columns_ lists {len(fit.faults) - _MOST_NAMED:,} more such columns.")
     if empty := [names[j] for j in np.flatnonzero(np.isnan(fit.filler.bounds[0]))]:
-        notes.append(f"The columns {empty[:_MOST_NAMED]} have no value, so they cannot be filled.")
+        notes.append(f"The columns {empty[:_MOST_NAMED]} have too few values to be filled.")
     return notes

@@ -46,6 +46,7 @@ class CellRecord(Record, frozen=True, tag="cells"):
     plain: Law  # from which gaps are filled
     bounds: Array  # the least and the greatest fill, in the columns' own units
     decimals: Array  # to which a fill is rounded; -1 for none
+    levels: Array  # the only fills of a discrete column, padded with NaN
     n_flagged: Array  # by shard and column
     n_missing: Array
     wrong_columns: list[WrongColumn]
@@ -62,6 +63,7 @@ class CellRecord(Record, frozen=True, tag="cells"):
             plain=Law(*filler.law),
             bounds=filler.bounds,
             decimals=filler.decimals,
+            levels=filler.levels,
             n_flagged=fit.n_flagged,
             n_missing=fit.n_missing,
             wrong_columns=[WrongColumn(**vars(fault)) for fault in fit.faults],
@@ -72,7 +74,7 @@ class CellRecord(Record, frozen=True, tag="cells"):
         margins = Margins(self.center, self.scale, self.limits, self.atoms)
         return CellFit(
             detector=Detector(margins, self.core.restored(), self.trims, self.cutoffs),
-            filler=Filler(self.plain.restored(), self.bounds, self.decimals),
+            filler=Filler(self.plain.restored(), self.bounds, self.decimals, self.levels),
             n_flagged=self.n_flagged,
             n_missing=self.n_missing,
             faults=tuple(
@@ -90,6 +92,7 @@ class CellRecord(Record, frozen=True, tag="cells"):
         self.require_shapes(
             np.int64, decimals=(p,), n_flagged=(n_shards, p), n_missing=(n_shards, p)
         )
+        self.require_shapes(levels=(p, self.levels.shape[-1]))
         self.core.check(p)
         self.plain.check(p)
         require((self.trims > 0).all(), "a trim is not positive")

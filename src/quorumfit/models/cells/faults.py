@@ -1,6 +1,8 @@
 """Finds the columns that one shard has wrong throughout: all one code, or in another unit."""
 
+import re
 from dataclasses import dataclass
+from itertools import compress
 from typing import Literal
 
 import numpy as np
@@ -16,11 +18,16 @@ _FEWEST_CELLS = 10
 _THROUGHOUT = 0.9
 #: The two nearest units in common use, miles and kilometres, differ by a factor of 1.6.
 _LEAST_FACTOR = 1.5
+#: A column that varies less within shards than between them describes them, as a town's size does.
+#: A few towns say little of how large another can be.
+_LEAST_FACTOR_OF_A_TRAIT = 50.0
 #: Shards honestly differ if the typical one's statistic is past this, four times what chance gives.
-#: One must then also lie this many deviations from the others, or real sites pass for faulty.
-_OVERDISPERSED, _APART = 2.0, 4.0
+#: One must then lie this many deviations from the nearest other, or real sites pass for faulty,
+#: and so does the first stretch of a serial number.
+_OVERDISPERSED, _APART = 2.0, 3.0
 #: Levels are means without this share at each end. A median would jump between modes.
 _TRIMMED = 0.15
+_FLAT = 1e-6  # The spread of logarithms that stands for none.
 
 
 @dataclass(frozen=True)
@@ -59,7 +66,11 @@ def _codes(columns: list[Floats]) -> Floats:
     are_flat = _shares(columns, medians) >= _THROUGHOUT
     if 2 * are_flat.sum() > len(columns):  # It describes the shard, as a station's height does.
         return codes
+    n_values = np.median([len(np.unique(column)) for column in compress(columns, ~are_flat)])
     for value in np.unique(medians[are_flat]):
+        # Among few values, as a year's or a batch's, a new one is no surprise.
+        if n_values <= FEW_VALUES and value > 0 and not re.fullmatch("99+", f"{value:.15g}"):
+            continue
         shares = _shares(columns, np.full(len(columns), value))
         if np.median(shares[~are_flat]) < 1 - _THROUGHOUT:
             codes[shares >= _THROUGHOUT] = value
@@ -91,18 +102,23 @@ def _factors(columns: list[Floats], n_cells: Floats, votes: Floats) -> Floats:
     levels, votes = np.array([_trimmed_mean(logs[at]) for at in heard]), votes[heard]
     if np.ptp(levels) < np.log(_LEAST_FACTOR):
         return factors
-    spreads = [np.abs(logs[at] - level).mean() for at, level in zip(heard, levels, strict=True)]
-    spread = max(float(np.median(spreads) * np.sqrt(np.pi / 2)), 1e-3)
+    deviations = [np.abs(logs[at] - level).mean() for at, level in zip(heard, levels, strict=True)]
+    spreads = np.sqrt(np.pi / 2) * np.array(deviations)
+    spread = max(float(np.median(spreads)), _FLAT)
     sizes = n_sizes[heard] / spread**2
 
     def offsets(kept: Flags | None) -> Floats:
         return levels - weighted_median(levels, votes if kept is None else votes * kept)
 
     is_varied = weighted_median(sizes * offsets(None) ** 2, votes) > _OVERDISPERSED
-    negligible = max(float(np.log(_LEAST_FACTOR)), _APART * spread if is_varied else 0)
+    describes_shards = weighted_median(np.abs(offsets(None)), votes) > spread or spread == _FLAT
+    least = float(np.log(_LEAST_FACTOR_OF_A_TRAIT if describes_shards else _LEAST_FACTOR))
     everyone = np.ones(len(heard))
-    test = Homogeneity(everyone, sizes, votes, everyone > 0, negligible=negligible)
+    test = Homogeneity(everyone, sizes, votes, everyone > 0, negligible=least)
     agree = test.agreeing(lambda kept: sizes * offsets(kept) ** 2)
+    if is_varied:
+        gaps = np.abs(levels[~agree, None] - levels[agree]).min(axis=1)
+        agree[~agree] = gaps < np.maximum(_APART * spreads[~agree].clip(spread), least)
     with np.errstate(over="ignore"):
         factors[heard[~agree]] = np.exp(offsets(agree)[~agree])
     return factors

@@ -1,21 +1,22 @@
 """What a fit knows of cells: how to score them, and how to fill them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from quorumfit.contracts import Block, Flags, Floats, Ints
+from quorumfit.contracts import Answer, Block, Flags, Floats, Ints
 from quorumfit.models.cells.faults import ColumnFault
 from quorumfit.models.cells.margins import Margins
 from quorumfit.models.cells.survey import cells_of
 from quorumfit.numerics.cell_residuals import cell_residuals
-from quorumfit.numerics.incomplete import fill
+from quorumfit.numerics.incomplete import fill_rows
 
-#: A chunk and its five temporaries stay in the second-level cache.
-_CHUNK_CELLS = 40_000
+#: With fewer cells in a chunk, threads spend their time handing over the interpreter's lock.
+_CHUNK_CELLS = 120_000
 
 
 class Normal(NamedTuple):
@@ -82,19 +83,25 @@ class Filler:
     law: Normal  # fitted to all cells that are not wrong
     bounds: Floats  # (2, n_columns): the least and greatest of those cells; NaN if there is none
     decimals: Ints  # to which each column is written; -1 if they are many
+    levels: Floats  # (n_columns, k), padded with NaN: the only values of a discrete column
 
-    def values(self, z: Floats, gaps: Flags, margins: Margins) -> Floats:
-        """Return the gaps' values in row order, as their columns would hold them."""
-        rows = np.flatnonzero(gaps.any(axis=1))
-        z, gaps = z[rows], gaps[rows]
-        fill(z, gaps, *self.law)
-        columns = gaps.nonzero()[1]
+    def values(self, z: Floats, gaps: Flags, places: Ints, margins: Margins) -> Floats:
+        """Fill `z`, and return the gaps' values as their columns would hold them.
+
+        `places` are the gaps' positions among all cells.
+        """
+        fill_rows(z, gaps, *self.law, np.zeros(len(z)), np.empty((0, 0)))
+        columns, (low, high) = places % z.shape[1], self.bounds
         with np.errstate(over="ignore", invalid="ignore"):
-            values = z[gaps] * margins.scale[columns] + margins.center[columns]
+            values = z.take(places) * margins.scale[columns] + margins.center[columns]
             units = np.where(self.decimals < 0, np.nan, 10.0**self.decimals)[columns]
             rounded = np.round(values * units) / units
-        values = np.where(np.isfinite(rounded), rounded, values)
-        return values.clip(*self.bounds[:, columns]) + 0.0  # Adding zero removes the sign of −0.
+        rounded = np.where(np.isfinite(rounded), rounded, values)
+        if len(discrete := np.flatnonzero(np.isfinite(self.levels).any(axis=1)[columns])):
+            levels = self.levels[columns[discrete]]
+            nearest = np.nan_to_num(np.abs(levels - values[discrete, None]), nan=np.inf).argmin(1)
+            rounded[discrete] = levels[np.arange(len(levels)), nearest]
+        return rounded.clip(low[columns], high[columns]) + 0.0  # Zero removes the sign of −0.
 
 
 class Repairs(NamedTuple):
@@ -103,6 +110,9 @@ class Repairs(NamedTuple):
     rows: Ints
     columns: Ints
     values: Floats
+
+
+_NO_REPAIRS = Repairs(np.empty(0, np.intp), np.empty(0, np.intp), np.empty(0))
 
 
 @dataclass(frozen=True)
@@ -117,36 +127,52 @@ class CellFit:
     #: The input's names, if it has any. The schema lacks those of the columns that pass through.
     all_columns: tuple[str, ...] = ()
 
-    def scores(self, block: Block) -> Floats:
+    def scores(self, block: Block, n_threads: int = 1) -> Floats:
         """Return each cell's signed score."""
         scores = np.empty((len(block.rows), block.numbers.shape[1]))
-        for some, cells in chunks(block):
+
+        def score(some: slice, cells: Floats) -> None:
             scores[some] = self.detector.scores(cells)
+
+        by_chunk(score, block, n_threads)
         return scores
 
-    def flags(self, block: Block) -> Flags:
+    def flags(self, block: Block, n_threads: int = 1) -> Flags:
         """Flag the wrong cells."""
         flags = np.empty((len(block.rows), block.numbers.shape[1]), dtype=bool)
-        for some, cells in chunks(block):
+
+        def flag(some: slice, cells: Floats) -> None:
             flags[some] = self.detector.wrong_or_missing(cells)[1] & np.isfinite(cells)
+
+        by_chunk(flag, block, n_threads)
         return flags
 
-    def repairs(self, block: Block) -> Repairs:
+    def repairs(self, block: Block, n_threads: int = 1) -> Repairs:
         """Return the wrong and missing cells, except in columns of which nothing is known."""
-        found = [Repairs(np.empty(0, np.intp), np.empty(0, np.intp), np.empty(0))]
-        for some, cells in chunks(block):
-            z, gaps = self.detector.wrong_or_missing(cells)
-            if len(places := np.flatnonzero(gaps)):
-                values = self.filler.values(z, gaps, self.detector.margins)
-                changes = ~np.isnan(values) & (values != cells.ravel()[places])
-                rows, columns = np.divmod(places[changes], cells.shape[1])
-                found.append(Repairs(some.start + rows, columns, values[changes]))
+        found = [_NO_REPAIRS, *by_chunk(self._repairs, block, n_threads)]
         return Repairs(*map(np.concatenate, zip(*found, strict=True)))
 
+    def _repairs(self, some: slice, cells: Floats) -> Repairs:
+        z, gaps = self.detector.wrong_or_missing(cells)
+        if not len(places := np.flatnonzero(gaps)):
+            return _NO_REPAIRS
+        values = self.filler.values(z, gaps, places, self.detector.margins)
+        changes = ~np.isnan(values) & (values != cells.take(places))
+        rows, columns = np.divmod(places[changes], cells.shape[1])
+        return Repairs(some.start + rows, columns, values[changes])
 
-def chunks(block: Block) -> Iterator[tuple[slice, Floats]]:
-    """Yield a block's numbers a few rows at a time, with their places among its rows."""
+
+def by_chunk(
+    function: Callable[[slice, Floats], Answer], block: Block, n_threads: int = 1
+) -> list[Answer]:
+    """Give a function a block's numbers a few rows at a time, after their places among its rows."""
     size = max(_CHUNK_CELLS // block.numbers.shape[1], 64)
-    for start in range(0, len(block.rows), size):
-        some = slice(start, start + size)
-        yield some, cells_of(block, block.rows[some])
+    slices = [slice(start, start + size) for start in range(0, len(block.rows), size)]
+
+    def apply(some: slice) -> Answer:
+        return function(some, cells_of(block, block.rows[some]))
+
+    if min(n_threads, len(slices)) < 2:
+        return list(map(apply, slices))
+    with ThreadPoolExecutor(n_threads) as pool:
+        return list(pool.map(apply, slices))

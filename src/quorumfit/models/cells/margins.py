@@ -26,13 +26,14 @@ class Margins:
     @classmethod
     def unlimited(cls, center: Floats, scale: Floats, atoms: Sequence[Floats]) -> Self:
         """Return margins within which lies every cell whose square can be summed."""
-        padded = np.full((len(center), max(map(len, atoms), default=0)), np.nan)
-        for row, own in zip(padded, atoms, strict=True):
-            row[: len(own)] = own
-        return cls(center, scale, np.full((2, len(center)), LARGEST), padded)
+        return cls(center, scale, np.full((2, len(center)), LARGEST), padded(atoms))
 
     def limited(self, limits: Floats) -> Self:
-        return replace(self, limits=np.minimum(limits, self.limits))
+        """Adopt some limits. A shared value that lies past them is a code, and no atom."""
+        margins = replace(self, limits=np.minimum(limits, self.limits))
+        are_codes = margins.unusable(margins.standardized(self.atoms.T)).T
+        atoms = [own[~codes] for own, codes in zip(self.atoms, are_codes, strict=True)]
+        return replace(margins, atoms=padded(atoms))
 
     @property
     def ends(self) -> Floats:
@@ -61,6 +62,14 @@ class Margins:
         for values in self.atoms.T:
             shared |= cells == values
         return shared
+
+
+def padded(rows: Sequence[Floats]) -> Floats:
+    """Return rows of any lengths as a matrix, with NaN after the end of each."""
+    matrix = np.full((len(rows), max(map(len, rows), default=0)), np.nan)
+    for row, own in zip(matrix, rows, strict=True):
+        row[: len(own)] = own
+    return matrix
 
 
 def side_counts(sizes: Floats, left_out: Flags) -> Floats:

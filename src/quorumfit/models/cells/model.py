@@ -76,7 +76,7 @@ class CellModel:
         weights *= sizes[:, None]
         self._observed = weights.sum(axis=0) / sizes.sum()
         agreed = agreed_margins(sketches, weights, self._precision)
-        self._margins, self._decimals, self._is_discrete = agreed
+        self._margins, self._decimals, self._is_discrete, self._levels = agreed
         # The largest shard should give its due share. Another size costs files another reading.
         due, size = int(_SAMPLED_ROWS * sizes.max() / sizes.sum()), self._survey.size
         self._sampler = CellSampler(self._survey, due if due > 2 * size else size, self._faulty)
@@ -139,7 +139,9 @@ class CellModel:
         counts = np.zeros((2, self._survey.n_shards, self._survey.n_columns), np.int64)
         for shard, one in zip(audits.shards, audits.values, strict=True):
             counts[:, shard] = one.n_flagged, one.n_missing
-        filler = Filler(self._law, self._bounds, self._decimals)
+        low, high = self._bounds[:, :, None]
+        levels = np.where((low <= self._levels) & (self._levels <= high), self._levels, np.nan)
+        filler = Filler(self._law, self._bounds, self._decimals, levels)
         fit = CellFit(self._detector, filler, counts[0], counts[1], tuple(self._faults))
         tallies = {at: one.tally for at, one in zip(audits.shards, audits.values, strict=True)}
         return Outcome(fit, tallies)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quorumfit.contracts import Flags, Floats, Ints, Shard, Tally
-from quorumfit.models.cells.fit import Detector, Normal, chunks
+from quorumfit.models.cells.fit import Detector, Normal, by_chunk
 from quorumfit.models.cells.margins import Margins, side_counts
 from quorumfit.models.cells.survey import Survey, cells_of
 from quorumfit.models.robust.cut import N_BINS
@@ -190,7 +190,8 @@ class Audit:
     def __call__(self, shard: Shard) -> CellCounts:
         n_columns, n_rows, n_outliers = len(self.detector.trims), 0, 0
         counts, masks = np.zeros((2, n_columns), np.int64), [np.empty(0, dtype=bool)]
-        for _, cells in (chunk for block in shard.blocks() for chunk in chunks(block)):
+
+        def count(some: slice, cells: Floats) -> Flags:
             places = np.flatnonzero(self.detector.wrong_or_missing(cells)[1])
             (rows, columns), is_wrong = (
                 np.divmod(places, n_columns),
@@ -198,8 +199,10 @@ class Audit:
             )
             counts[0] += np.bincount(columns[is_wrong], minlength=n_columns)
             counts[1] += np.bincount(columns[~is_wrong], minlength=n_columns)
-            mask = np.bincount(rows[is_wrong], minlength=len(cells)) > 0
-            n_rows, n_outliers = n_rows + len(cells), n_outliers + int(np.count_nonzero(mask))
+            return np.bincount(rows[is_wrong], minlength=len(cells)) > 0
+
+        for mask in (mask for block in shard.blocks() for mask in by_chunk(count, block)):
+            n_rows, n_outliers = n_rows + len(mask), n_outliers + int(np.count_nonzero(mask))
             masks += [mask] * self.with_mask
         packed = np.packbits(np.concatenate(masks)) if self.with_mask else None
         return CellCounts(Tally(n_rows, 0, n_outliers, packed), *counts)

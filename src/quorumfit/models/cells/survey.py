@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from quorumfit.contracts import Block, Flags, Floats, Ints, Shard
-from quorumfit.models.cells.margins import Margins
+from quorumfit.models.cells.margins import Margins, padded
 from quorumfit.models.screens import require, require_finite
 from quorumfit.numerics.quantiles import NORMAL_MAD, middle, sketch, weighted_median
 
@@ -97,6 +97,7 @@ class Agreed(NamedTuple):
     margins: Margins
     decimals: Ints  # to which it is written; -1 if they are many
     is_discrete: Flags
+    levels: Floats  # the values of a discrete column, if they recur; padded with NaN
 
 
 def agreed_margins(sketches: list[Sketch], weights: Floats, precision: float) -> Agreed:
@@ -104,7 +105,7 @@ def agreed_margins(sketches: list[Sketch], weights: Floats, precision: float) ->
     n_columns = weights.shape[1]
     center, scale = np.zeros(n_columns), np.ones(n_columns)
     atoms, decimals = [np.empty(0)] * n_columns, np.full(n_columns, -1)
-    is_discrete = np.ones(n_columns, dtype=bool)
+    is_discrete, levels = np.ones(n_columns, dtype=bool), list(atoms)
     for j in np.flatnonzero(weights.any(axis=0)).tolist():
         heard = [sketches[at] for at in np.flatnonzero(weights[:, j])]
         own, lengths = weights[weights[:, j] > 0, j], [len(one.quantiles[j]) for one in heard]
@@ -120,7 +121,10 @@ def agreed_margins(sketches: list[Sketch], weights: Floats, precision: float) ->
         are_shared = np.bincount(which, shares) >= _ATOM_SHARE
         atoms[j] = distinct[are_shared & (copies >= _FEWEST_IN_AN_ATOM)]
         decimals[j], is_discrete[j] = _decimals(distinct, precision), len(distinct) <= FEW_VALUES
-    return Agreed(Margins.unlimited(center, scale.clip(_TINY), atoms), decimals, is_discrete)
+        if is_discrete[j] and np.median(copies) >= _FEWEST_IN_AN_ATOM:
+            levels[j] = distinct
+    margins = Margins.unlimited(center, scale.clip(_TINY), atoms)
+    return Agreed(margins, decimals, is_discrete, padded(levels))
 
 
 def _decimals(values: Floats, precision: float) -> int:
