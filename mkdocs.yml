@@ -6,10 +6,12 @@ nav:
   - Home: index.md
   - Getting started: getting-started.md
   - Tutorial: tutorial.md
+  - "Tutorial: four hospitals": hospitals.md
   - Guides:
       - Regression: regression.md
       - PCA and covariance: pca-and-covariance.md
       - Classification: classification.md
+      - Wrong and missing cells: cells.md
       - Files: files.md
       - Clusters and faults: clusters.md
       - Streams: streams.md

@@ -163,11 +163,13 @@ def test_every_command_saves_reports_flags_and_predicts(run, table, csv, monkeyp
     table.assign(y=y, high=y > 1, low=y < 0, w=weights).to_csv(csv, index=False)
     outputs = ("--save", "m.qf", "--report", "r.html", "--flagged", "f.csv", "--json")
     record = json.loads(run(*words, csv, "--shard-by", "site", "--weight", "w", *outputs))
-    assert len(pd.read_csv("f.csv")) == record["outliers"] > 0
+    flagged = pd.read_csv("f.csv")
+    assert flagged.suspect_column.count() == record["outliers"] > 0
+    assert len(flagged) == record["outliers"] + record["set_aside_with_shards"]
     assert f"{record['outliers']} of 580 rows" in Path("r.html").read_text(encoding="utf-8")
     printed = run("predict", "m.qf", csv)
     assert pd.read_csv(io.StringIO(printed)).source_row.tolist() == [*range(1, 601)]
-    run("predict", "m.qf", csv, "--output", "p.csv")
+    run("predict", "m.qf", csv, "-o", "p.csv")
     assert Path("p.csv").read_text() == printed
 
 
@@ -229,9 +231,9 @@ def test_no_output_overwrites_an_input_or_another_output(run, csv, monkeypatch):
     assert (csv.read_bytes(), Path("m.qf").read_bytes()) == before
 
 
-def test_the_tutorial_runs_and_says_what_it_shows(run, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    text, shown, names = (DOCS / "tutorial.md").read_text(encoding="utf-8"), "", {}
+def follow(page, run):
+    """Run a page's Python and its commands, and look for the output that it quotes."""
+    text, shown, names = (DOCS / page).read_text(encoding="utf-8"), "", {}
     for language, block in re.findall(r"^```(\w+)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
         if language in ("python", "py"):
             exec(block, names)
@@ -239,14 +241,28 @@ def test_the_tutorial_runs_and_says_what_it_shows(run, tmp_path, monkeypatch):
             shown = run(*shlex.split(block.replace("\\\n", ""))[1:])
         else:
             assert set(block.split()) <= set(shown.split())
+
+
+def test_the_tutorial_runs_and_says_what_it_shows(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    follow("tutorial.md", run)
     assert {"report.html", "flagged.csv", "predictions.csv"} <= {p.name for p in tmp_path.iterdir()}
+
+
+def test_so_does_the_tutorial_on_four_hospitals(run, tmp_path, monkeypatch, shared_data):
+    monkeypatch.chdir(tmp_path)
+    Path("heart").symlink_to(shared_data / "heart")
+    follow("hospitals.md", run)
+    assert len(list(Path("cleaned").iterdir())) == 5
 
 
 def test_the_reference_lists_every_command_and_option():
     text = (DOCS / "command-line.md").read_text(encoding="utf-8")
+    on_cells = text + (DOCS / "cells.md").read_text(encoding="utf-8")
     for name, command in get_command(app).commands.items():
         options = [word for p in command.params for word in p.opts if word.startswith("--")]
-        assert [word for word in (f"quorumfit {name}", *options) if word not in text] == []
+        known = on_cells if name == "clean" else text
+        assert [word for word in (f"quorumfit {name}", *options) if word not in known] == []
 
 
 def test_the_demo_recovers_the_truth_and_names_the_station(run):

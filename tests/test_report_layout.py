@@ -33,4 +33,4 @@ def test_long_names_push_no_column_out_of_view(tmp_path):
     flags += " no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
     command = [chromium, *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path}"]
     shown = subprocess.run([*command, page.as_uri()], capture_output=True, check=True, timeout=60)
-    assert re.search(rb"<title>(.*?)</title>", shown.stdout)[1] == b"0 0 0"
+    assert re.search(rb"<title>(.*?)</title>", shown.stdout)[1] == b"0 0 0 0"

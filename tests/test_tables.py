@@ -97,7 +97,7 @@ def test_columns_with_clashing_names_keep_their_own_values(table, tmp_path):
     model = qf.RobustRegression().fit(table[["u", "U"]], table.y)
     write_flagged(model, tmp_path / "out.parquet", tmp_path / "data.csv")
     found = pd.read_parquet(tmp_path / "out.parquet")
-    assert list(found)[3:] == ["column_1", "u", "y", "U_2", "source_row_2"]
+    assert list(found)[5:] == ["column_1", "u", "y", "U_2", "source_row_2"]
     assert_array_equal(found[["u", "U_2"]], table[["u", "U"]][model.outlier_mask_])
 
 
@@ -105,7 +105,7 @@ def test_columns_with_clashing_names_keep_their_own_values(table, tmp_path):
 def test_no_outliers_make_a_table_without_rows(table, source, suffix):
     model = qf.RobustRegression(max_outliers=0).fit(table, "y")
     assert write_flagged(model, source.with_name(f"out{suffix}"), source) == 0
-    assert READERS[suffix](source.with_name(f"out{suffix}")).shape == (0, 6)
+    assert READERS[suffix](source.with_name(f"out{suffix}")).shape == (0, 8)
 
 
 def test_flagged_rows_take_no_more_memory_for_more_rows(model, table, tmp_path):

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option, Typer
 
 import quorumfit as qf
-from quorumfit.cli import linear, scatter
+from quorumfit.cli import cleaning, linear, scatter
 from quorumfit.cli.options import Reading, names, with_groups
 
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -26,7 +26,7 @@ def _main(
     """Fit models to big, dirty, scattered data, though rows are corrupt and machines fail."""
 
 
-for command in (linear.regress, linear.classify, scatter.pca, scatter.covariance):
+for command in (linear.regress, linear.classify, scatter.pca, scatter.covariance, cleaning.clean):
     app.command()(with_groups(command))
 
 
@@ -36,7 +36,10 @@ def predict(
     model: Annotated[str, Argument(help="A file that --save wrote.", metavar="MODEL")],
     reading: Reading,
     output: Annotated[
-        str | None, Option(help="A .csv or .parquet file. By default, print CSV.", metavar="FILE")
+        str | None,
+        Option(
+            "--output", "-o", help="A .csv or .parquet file. By default, print CSV.", metavar="FILE"
+        ),
     ] = None,
     interval: Annotated[
         float | None, Option(help="Add a regression's limits, as in 0.95.", metavar="LEVEL")

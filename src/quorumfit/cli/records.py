@@ -13,7 +13,7 @@ from quorumfit.kinds import kind_of
 def as_json(model: Any, summary: Summary) -> str:
     """Return strict JSON, in which a number that is not finite is null."""
     kind, shards = kind_of(model), model.shards_
-    counts = kind.record.counts
+    counts, aside = kind.record.counts, set_aside(shards) * kind.sets_rows_aside
     keys = kind.json_keys(summary) | {
         "rows": counts.n_rows,
         "rows_left_out": counts.n_missing,
@@ -21,7 +21,7 @@ def as_json(model: Any, summary: Summary) -> str:
         "set_aside_with_shards": set_aside_with_shards(shards),
         "rounds": counts.n_rounds,
         "bytes_sent": counts.bytes_sent,
-        "shards": shards.assign(set_aside=set_aside(shards)).reset_index().to_dict("records"),
+        "shards": shards.assign(set_aside=aside).reset_index().to_dict("records"),
         "notes": kind.record.notes,
     }
     return json.dumps(_plain(keys), indent=2, allow_nan=False, default=str)

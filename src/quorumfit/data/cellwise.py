@@ -13,6 +13,7 @@ from quorumfit.contracts import Block, Floats, Ints
 from quorumfit.data.encoding import encode
 from quorumfit.data.files import Files, as_files
 from quorumfit.data.frames import Table, as_table, is_dask
+from quorumfit.data.readers.edits import as_stored
 from quorumfit.data.schema import Schema
 from quorumfit.data.source import is_files
 
@@ -95,14 +96,6 @@ def by_column(rows: Ints, columns: Ints, values: Floats) -> Iterator[tuple[int, 
     for own in np.split(order, np.bincount(columns).cumsum()):
         if len(own):
             yield int(columns[own[0]]), rows[own], values[own]
-
-
-def as_stored(values: Floats, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Return the nearest values that a type of numbers can hold."""
-    if dtype.kind in "iu":
-        limits = np.iinfo(dtype)
-        return values.round().clip(limits.min, np.nextafter(limits.max + 1.0, 0)).astype(dtype)
-    return values.astype(dtype) if dtype.kind == "f" else values
 
 
 def map_cells(function: ByCell | Repairing, X: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from quorumfit.data.encoding import Request
 from quorumfit.data.file_source import Describe, Roles
@@ -13,7 +14,7 @@ from quorumfit.data.files import Files, as_files
 from quorumfit.data.frames import as_table, column_labels, is_dask
 from quorumfit.data.kinds import kind_of_levels, stored_column
 from quorumfit.data.names import find_name
-from quorumfit.data.readers import ReadError
+from quorumfit.data.readers import ReadError, Table
 from quorumfit.data.source import is_files
 
 #: The headers of this many files settle which columns hold numbers.
@@ -69,9 +70,12 @@ def _kind(cells: pd.Series) -> str:
 
 def _measured_files(files: Files, shards: Any) -> Measured:
     headers, damage = [], None
+    unmeasured: set[str] = set()
     for path in files.paths[:: -(-len(files.paths) // _FILES_DESCRIBED)]:
         try:
-            headers.append(Describe(None).header(files.portion(path).table))
+            table = files.portion(path).table
+            headers.append(Describe(None).header(table))
+            unmeasured |= _unmeasured(table)
         except ReadError as error:  # The fit will name it as a failed shard.
             damage = damage or error
     if damage and not headers:
@@ -81,9 +85,16 @@ def _measured_files(files: Files, shards: Any) -> Measured:
     chosen.features = [
         str(column.name)
         for column in Roles(files, request).plan(headers).features
-        if column.kind == "number"
+        if column.kind == "number" and (files.features or column.name not in unmeasured)
     ]
     if not chosen.features:
         raise ValueError(f"{files!r} has no column of numbers, so there is nothing to clean.")
     names = {str(column.name): None for header in headers for column in header.columns}
     return Measured(chosen, list(names))
+
+
+def _unmeasured(table: Table) -> set[str]:
+    """Return the columns that are read as numbers, yet are durations, codes or folders' names."""
+    types = zip(table.names, table.original_types(), strict=True)
+    durations = (name for name, type_ in types if pa.types.is_duration(type_))
+    return {*durations, *table.zero_padded(), *table.keys}

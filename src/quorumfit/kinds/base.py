@@ -2,16 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from numpy.typing import NDArray
 
 import quorumfit as qf
 from quorumfit.contracts import Block, Floats, Ints
+from quorumfit.data.memory import compact
 from quorumfit.estimators.summary import Summary
+from quorumfit.kinds.suspects import LinearSuspects, Suspects, suspects_of
 from quorumfit.records.model import FitRecord, ModelRecord
 from quorumfit.records.parts import require
 
@@ -61,6 +65,13 @@ class Estimates(NamedTuple):
     spell: Callable[[Any], str] = str
 
 
+class Blame(NamedTuple):
+    """The cells that make some rows outliers, among `Kind.cell_names`."""
+
+    signs: Ints  # (n_rows, n_columns): 1 for a bad cell, or -1 if it is too low; else 0
+    suspects: Ints  # the column of each row's worst cell
+
+
 class NothingToPlot(ValueError):
     """The model lacks what this plot shows."""
 
@@ -72,6 +83,7 @@ class Kind(ABC):
     estimator: ClassVar[str]  # the public name of its class
     fit_record: ClassVar[type[FitRecord]]
     plain_name: ClassVar[str]  # of the fit that trusts every row, to begin a sentence; if any
+    sets_rows_aside: ClassVar[bool] = True  # else an outlier's other cells count
     own_plots: ClassVar[tuple[str, ...]] = ()  # of `quorumfit.plots`, beyond those for any kind
 
     def __init__(self, model: Any) -> None:
@@ -101,6 +113,39 @@ class Kind(ABC):
     @abstractmethod
     def outlier_scores(self, block: Block) -> Floats:
         """Return one score a row; NaN for an incomplete one."""
+
+    @property
+    def cell_names(self) -> list[Any]:
+        """The columns that can be to blame for an outlier: the numbers, and then the targets."""
+        schema = self.model.schema_
+        return [column.name for column in (*schema.numbers, *schema.targets)]
+
+    def cell_scores(self, outliers: Block) -> Floats:
+        """Return a signed score for each of those cells, past ±1 if it is to blame."""
+        return self._suspects.scores(outliers)
+
+    def blame(self, block: Block, outliers: NDArray[np.intp]) -> Blame:
+        """Find the bad cells in some rows of a block. Each has one at least: its suspect."""
+        if not len(outliers):
+            return Blame(np.empty((0, len(self.cell_names)), np.int8), np.empty(0, np.intp))
+        scores = np.nan_to_num(self.cell_scores(compact(replace(block, rows=outliers))))
+        suspects, is_bad = np.abs(scores).argmax(axis=1), np.abs(scores) > 1
+        is_bad[np.arange(len(scores)), suspects] = True
+        return Blame(np.where(scores < 0, -1, 1).astype(np.int8) * is_bad, suspects)
+
+    def wild_cells(self, block: Block) -> tuple[Ints, Ints]:
+        """Return the rows whose input lies past the fit's limits, and the column of each."""
+        if not self.model.schema_.targets:
+            rows = np.flatnonzero(self.outlier_scores(block) > self.model.cutoff_)
+            return rows, self.blame(block, rows).suspects
+        assert isinstance(self._suspects, LinearSuspects)
+        sizes = np.nan_to_num(np.abs(self._suspects.wildness(block)))
+        rows = np.flatnonzero((sizes > 1).any(axis=1))
+        return rows, sizes[rows].argmax(axis=1) if len(rows) else rows
+
+    @cached_property
+    def _suspects(self) -> Suspects:
+        return suspects_of(self.model, self.record.fit)
 
     @abstractmethod
     def predictions(self, block: Block) -> Columns:

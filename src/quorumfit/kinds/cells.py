@@ -1,5 +1,6 @@
 """`CellCleaner`, as it is saved and shown."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -26,21 +27,22 @@ class Cells(Kind):
     estimator = "CellCleaner"
     fit_record = CellRecord
     plain_name = ""
+    sets_rows_aside = False
 
-    @property
+    @cached_property
     def _fit(self) -> CellFit:
         assert isinstance(self.record.fit, CellRecord)
         return self.record.fit.restored(self.model.schema_)
 
-    def cell_scores(self, block: Block) -> Floats:
-        return self._fit.scores(block)
+    def cell_scores(self, outliers: Block) -> Floats:
+        return self._fit.scores(outliers)
 
     def repairs(self, block: Block) -> Repairs:
         """Return the cells that `transform` would change, and their new values."""
         return self._fit.repairs(block)
 
     def outlier_scores(self, block: Block) -> Floats:
-        return np.fmax.reduce(np.abs(self.cell_scores(block)), axis=1, initial=0)
+        return np.fmax.reduce(np.abs(self._fit.scores(block)), axis=1, initial=0)
 
     def predictions(self, block: Block) -> Columns:
         cells, (rows, columns, values) = block.numbers.astype(np.float64), self.repairs(block)

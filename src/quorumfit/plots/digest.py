@@ -14,7 +14,7 @@ from quorumfit.data.memory import compact
 from quorumfit.data.schema import Schema
 from quorumfit.estimators.summary import set_aside_with_shards
 from quorumfit.kinds import kind_of
-from quorumfit.plots.rows import Run, outlier_scores
+from quorumfit.plots.rows import Run, in_rejected_shards, outlier_scores
 
 #: Inliers and outliers are sampled apart, so that rare outliers are all there.
 _MOST_ROWS, _MOST_CELLS = 10_000, 2_000_000
@@ -61,6 +61,7 @@ class Digest:
     n_set_aside: int
     is_mixed: bool  # the rows' shards are unknown, so `inliers` may hold rows that were set aside
     gaps: Counter[Hashable]  # for each column, the rows in which it is missing or infinite
+    bad_cells: Ints  # on request, their number by shard, then an unknown one, and by `cell_names`
 
     @property
     def n_rows(self) -> int:
@@ -98,13 +99,15 @@ class _Lowest:
             self._bar = self.kept.keys[-1]
 
 
-def digest(model: Any, runs: Iterable[Run]) -> Digest:
+def digest(model: Any, runs: Iterable[Run], with_cells: bool = False) -> Digest:
     """Score every row, in memory that does not grow with their number."""
     kind, rng = kind_of(model), np.random.default_rng(0)
     size = int(np.clip(_MOST_CELLS // model.n_features_in_, 200, _MOST_ROWS))
     samples, worst = [_Lowest(size) for _ in range(3)], _Lowest(_N_WORST)
     n_seen, counts = 0, np.zeros(3, np.int64)
     gaps: Counter[Hashable] = Counter()
+    is_rejected = in_rejected_shards(model)
+    bad_cells = np.zeros((len(is_rejected), len(kind.cell_names)), np.int64)
     for run in runs:
         scores = outlier_scores(kind, run.block)
         at = np.arange(len(scores))
@@ -112,11 +115,17 @@ def digest(model: Any, runs: Iterable[Run]) -> Digest:
         keys = rng.random(len(at))
         rows = Sample(run.block, scores, sources, run.first_row + at, n_seen + at, keys)
         within, beyond = scores <= model.cutoff_, scores > model.cutoff_
-        groups = within & np.logical_not(run.rejected), beyond, within & run.rejected
+        rejected = is_rejected[run.shards]
+        groups = within & ~rejected, beyond, within & rejected
         for sample, group in zip(samples, groups, strict=True):
             sample.offer(rows, group)
         worst.offer(replace(rows, keys=-scores), beyond)
         gaps.update(_gaps(model.schema_, run.block, np.flatnonzero(np.isnan(scores))))
+        if with_cells:
+            flagged, columns = kind.blame(run.block, at[beyond]).signs.nonzero()
+            np.add.at(
+                bad_cells, (np.broadcast_to(run.shards, len(at))[beyond][flagged], columns), 1
+            )
         n_seen += len(at)
         counts += np.count_nonzero(groups, axis=1)
     if not counts.any():
@@ -134,6 +143,7 @@ def digest(model: Any, runs: Iterable[Run]) -> Digest:
         n_set_aside,
         is_mixed,
         +gaps,
+        bad_cells,
     )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from quorumfit.contracts import Block, Floats, QuorumWarning
+from quorumfit.contracts import Block, Flags, Floats, Ints, QuorumWarning
 from quorumfit.data.encoding import check_weights, encode
 from quorumfit.data.files import Files, as_files, column_names
 from quorumfit.data.frames import as_table, to_pandas
@@ -21,6 +21,8 @@ from quorumfit.estimators.summary import rejected_whole
 from quorumfit.kinds import Kind
 
 _PIECE_CELLS = 2**21
+#: In place of a shard's position. As an index it is the last, after all those of the fit.
+UNKNOWN = -1
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Run:
     first_row: int  # files count from 1, and data in memory from 0
     block: Block
     original: pa.Table | None = None
-    rejected: Any = False  # whether each row is known to be of a shard that was rejected whole
+    shards: Any = UNKNOWN  # each row's position in `shards_`, or one for all
 
 
 def outlier_scores(kind: Kind, block: Block) -> Floats:
@@ -80,23 +82,25 @@ def lost_shards(model: Any) -> set[str]:
     return set(map(str, shards.index[shards.status.isin(["failed", "late"])]))
 
 
-def _rejected_shards(model: Any) -> pd.Index:
-    shards = model.shards_
-    return shards.index[rejected_whole(shards)]
+def in_rejected_shards(model: Any) -> Flags:
+    """Flag the shards that were rejected whole, with a last place for an unknown shard."""
+    return np.append(rejected_whole(model.shards_), False)
 
 
 def _memory_runs(model: Any, table: Any, y: Any, weights: Any, shards: Any) -> Iterator[Run]:
     schema, weights = model.schema_, check_weights(weights, len(table))
     y, shards = _sliceable(y, "y", len(table)), _sliceable(shards, "shards", len(table))
-    size, rejected = max(_PIECE_CELLS // (len(schema.features) + 6), 1), _rejected_shards(model)
+    size, known = max(_PIECE_CELLS // (len(schema.features) + 6), 1), model.shards_.index
     for start in range(0, len(table), size):
         some = slice(start, start + size)
         *parts, labels = (
             cells if cells is None else getattr(cells, "iloc", cells)[some]
             for cells in (table, y, weights, shards)
         )
-        flags = labels is not None and pd.Index(labels, tupleize_cols=False).isin(rejected)
-        yield Run("", start, encode(schema, *parts), rejected=flags)
+        found = (
+            UNKNOWN if labels is None else known.get_indexer(pd.Index(labels, tupleize_cols=False))
+        )
+        yield Run("", start, encode(schema, *parts), shards=found)
 
 
 def _sliceable(cells: Any, name: str, n_rows: int) -> Any:
@@ -111,12 +115,10 @@ def _sliceable(cells: Any, name: str, n_rows: int) -> Any:
 def _file_runs(
     model: Any, files: Files, y: Any, weight: Any, group: Any, original: bool
 ) -> Iterator[Run]:
-    lost, rejected = lost_shards(model), _rejected_shards(model)
-    rejected_files = () if group else rejected
-    group = group if len(rejected) else None
+    lost, known = lost_shards(model), model.shards_.index
     # The weights and the shards are read as further features, and then taken off.
     extras = [Column(weight)] * bool(weight)
-    extras += [Column(group, "category", (*rejected, ANY_OTHER))] * bool(group)
+    extras += [Column(group, "category", (*known, ANY_OTHER))] * bool(group)
     schema = replace(model.schema_, features=(*model.schema_.features, *extras))
     for path, label in zip(files.paths, files.labels, strict=True):
         if label in lost:
@@ -124,7 +126,6 @@ def _file_runs(
         try:
             for rows in files.read_rows(schema, y, original=original, paths=[path]):
                 block = rows.block
-                flags: Any = label in rejected_files
                 if weight:
                     block = replace(
                         block,
@@ -132,12 +133,24 @@ def _file_runs(
                         weights=block.numbers[:, -1].astype(np.float64),
                     )
                 if group:
-                    flags = np.isin(block.codes[:, -1], range(len(rejected)))
+                    shards = np.where(block.codes[:, -1] < len(known), block.codes[:, -1], UNKNOWN)
                     block = replace(block, codes=block.codes[:, :-1])
+                else:
+                    shards = _shards_in_file(model, known, label, rows.first_row - 1 + block.rows)
                 if len(block.rows):
-                    yield Run(label, rows.first_row, block, rows.original, flags)
+                    yield Run(label, rows.first_row, block, rows.original, shards)
         except ReadError as error:
             if not any(name.startswith(f"{label}#") for name in lost):
                 raise
             message = f"The rows after the damage were not examined. {error}"
             warnings.warn(message, QuorumWarning, stacklevel=2)
+
+
+def _shards_in_file(model: Any, known: pd.Index, label: str, rows: Ints) -> Any:
+    """A file is one shard or, if it was alone and large, several that follow one another."""
+    if label in known:
+        return known.get_loc(label)
+    if known[0] != f"{label}#1" or lost_shards(model):
+        return UNKNOWN
+    ends = (model.shards_.rows + model.shards_.missing).cumsum().to_numpy()
+    return np.where(rows < ends[-1], np.searchsorted(ends, rows, side="right"), UNKNOWN)

@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from quorumfit.kinds.words import shortened
 
@@ -20,11 +22,16 @@ class Excerpt:
     head: list[str]
     rows: list[list[str]]
     styles: list[str]  # each column's class in the style sheet
+    marks: list[list[str]]  # a cell's own class, which takes the place of its column's
     note: str
 
 
 def excerpt(
-    cells: pd.DataFrame, max_rows: int, words: Sequence[int] = (), spell: Callable[[Any], str] = str
+    cells: pd.DataFrame,
+    max_rows: int,
+    words: Sequence[int] = (),
+    spell: Callable[[Any], str] = str,
+    marks: NDArray[np.str_] | None = None,
 ) -> Excerpt:
     """Cut a table to size, and say what was cut. `words` are the columns to align left."""
     shown = cells.iloc[:max_rows, :MAX_COLUMNS].map(spell)
@@ -40,4 +47,5 @@ def excerpt(
         "long" if max(map(len, column)) > _MAX_UNWRAPPED else "words" * (at in (-1, *words))
         for at, column in enumerate(zip(head, *rows, strict=True), -1)
     ]
-    return Excerpt(head, rows, styles, note)
+    marks = np.full(shown.shape, "") if marks is None else marks[:max_rows, :MAX_COLUMNS]
+    return Excerpt(head, rows, styles, [["", *own] for own in marks.tolist()], note)

@@ -1,7 +1,6 @@
 """What a fit found, in plain words."""
 
 import re
-from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +10,6 @@ from quorumfit.kinds import Kind
 from quorumfit.kinds.words import counted, listed, named, percent, shortened
 from quorumfit.plots.digest import Digest
 
-#: A cell is extreme when it lies outside the inliers' range by this many of their deviations.
-_EXTREME = 1.0
 _MAX_NOTE = 1_000
 _SAID_ELSEWHERE = re.compile(r"\d+ of \d+ shards |Left out [\d,]+ of [\d,]+ rows for a missing")
 
@@ -28,7 +25,7 @@ class Finding(NamedTuple):
 def findings(kind: Kind, rows: Digest, plain: Any) -> list[Finding]:
     """Say what was fitted, what was left out and why, and what the plain fit would have said.
 
-    `plain` is that fit, or the error that stopped it.
+    `plain` is that fit, the error that stopped it, or None for a model that has none.
     """
     model = kind.model
     notes = [note for note in model.notes_ if not _SAID_ELSEWHERE.match(note)]
@@ -37,8 +34,8 @@ def findings(kind: Kind, rows: Digest, plain: Any) -> list[Finding]:
         _outliers(kind, rows),
         *_set_aside(model),
         *_incomplete(model, rows),
-        *_shards(model),
-        _plain(kind, rows, plain),
+        *_shards(kind),
+        *([] if plain is None else [_plain(kind, rows, plain)]),
         *(Finding("Note.", shortened(note, _MAX_NOTE), True) for note in notes),
     ]
 
@@ -56,7 +53,7 @@ def _outliers(kind: Kind, rows: Digest) -> Finding:
         return Finding("No row is an outlier.")
     verb = "is an outlier" if count == 1 else "are outliers"
     headline = f"{count:,} of {total:,} rows ({percent(count / total)}) {verb}."
-    detail = f"{kind.rule(rows.outliers.block)} {_extremes(kind.model, rows)}"
+    detail = f"{kind.rule(rows.outliers.block)} {_blamed(kind, rows)}"
     return Finding(headline, detail.strip(), True)
 
 
@@ -69,39 +66,16 @@ def _set_aside(model: Any) -> list[Finding]:
     return [Finding(headline, detail, True)]
 
 
-def _extremes(model: Any, rows: Digest) -> str:
-    """Say in which columns the outliers have values that inliers do not."""
-    if len(rows.inliers) < 2:
-        return ""
-    schema = model.schema_
-    measured = [at for at, target in enumerate(schema.targets) if not target.levels]
-    columns = [*schema.numbers, *(schema.targets[at] for at in measured)]
-    usual, odd = (
-        np.hstack([s.block.numbers, s.block.targets[:, measured]])
-        for s in (rows.inliers, rows.outliers)
-    )
-    if not columns:
-        return ""
-    with np.errstate(all="ignore"):
-        low, high = np.quantile(usual, [0.001, 0.999], axis=0)
-        excess = np.nan_to_num(
-            np.maximum(low - odd, odd - high) / usual.clip(low, high).std(axis=0)
-        )
-    blamed = Counter(excess.argmax(axis=1)[excess.max(axis=1) > _EXTREME].tolist())
+def _blamed(kind: Kind, rows: Digest) -> str:
+    """Say in which columns the outliers have their bad cells."""
+    counts = rows.bad_cells.sum(axis=0)
+    order = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
+    if len(order) == 1:
+        return f"The cell to blame is in {named(kind.cell_names[order[0]])}."
     shares = [
-        f"{named(columns[at].name)} ({count / len(odd):.0%})"
-        for at, count in blamed.most_common(3)
-        if count >= 0.01 * len(odd)
+        f"{named(kind.cell_names[at])} ({percent(counts[at] / counts.sum())})" for at in order
     ]
-    if not shares:
-        return "Hardly any has a value that is extreme by itself."
-    share = f"{blamed.total() / len(odd):.0%}"
-    if len(odd) < rows.n_outliers:
-        share = "all or nearly all" if share == "100%" else f"about {share}"
-    where = f"most often in {listed(shares, 100)}"
-    if len(blamed) == 1:
-        where = f"in {named(columns[next(iter(blamed))].name)}"
-    return f"In {share} of them a value lies far outside the inliers' range, {where}."
+    return f"The cells to blame are in {listed(shares, 100)}."
 
 
 def _incomplete(model: Any, rows: Digest) -> list[Finding]:
@@ -115,8 +89,8 @@ def _incomplete(model: Any, rows: Digest) -> list[Finding]:
     return [Finding(headline, f"The gaps are in {listed(gaps, 100)}." if gaps else "", True)]
 
 
-def _shards(model: Any) -> list[Finding]:
-    shards, found = model.shards_, []
+def _shards(kind: Kind) -> list[Finding]:
+    shards, found = kind.model.shards_, []
     for status, verbs in (
         ("rejected", ("was rejected", "were rejected")),
         ("failed", ("failed", "failed")),
@@ -134,7 +108,7 @@ def _shards(model: Any) -> list[Finding]:
                 for label, reason in reasons.head(3).items()
             ]
             found.append(Finding(headline, " ".join(why), True))
-    return found or [Finding("No shard is suspect.")] * (len(shards) > 1)
+    return found or [Finding("No shard is suspect.")] * (len(shards) > 1 and kind.sets_rows_aside)
 
 
 def _plain(kind: Kind, rows: Digest, plain: Any) -> Finding:

@@ -1,10 +1,11 @@
-"""The outliers as a table, with their original cells."""
+"""The rows that are set aside as a table, with their original cells."""
 
 from collections import defaultdict
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from quorumfit.contracts import Ints
 from quorumfit.data.files import Files, column_names
@@ -13,10 +14,21 @@ from quorumfit.data.schema import Schema
 from quorumfit.data.source import is_files
 from quorumfit.kinds import kind_of
 from quorumfit.outputs import Location, check_outputs
-from quorumfit.plots.rows import Run, lost_shards, outlier_scores, roles, runs
-from quorumfit.report.tables import ORIGIN, as_text, distinct, is_parquet, origin_of, write_table
+from quorumfit.plots.rows import Run, in_rejected_shards, lost_shards, outlier_scores, roles, runs
+from quorumfit.report.tables import (
+    ORIGIN,
+    SUSPECT,
+    as_text,
+    distinct,
+    is_parquet,
+    named_in,
+    origin_of,
+    write_table,
+)
 
-_OWN = ORIGIN.append(pa.field("outlier_score", pa.float64()))
+_OWN = pa.schema(
+    [*ORIGIN, ("outlier_score", pa.float64()), (SUSPECT, pa.string()), ("flagged_as", pa.string())]
+)
 
 
 def write_flagged(
@@ -27,20 +39,20 @@ def write_flagged(
     sample_weight: str | None = None,
     shards: str | None = None,
 ) -> int:
-    """Write the rows of some files that a model takes for outliers, in bounded memory.
+    """Write the rows of some files that a model sets aside, in bounded memory.
 
     Parameters
     ----------
     model : a fitted estimator
     path : str or Path
         A .csv, .tsv or .parquet file. Its columns are `source_file`, `source_row` (counted from 1,
-        below the header), `outlier_score`, and then every column of the input.
+        below the header), `outlier_score`, `suspect_column`, `flagged_as` ("outlier" or
+        "rejected shard"), and then every column of the input.
     X : path, list of paths or Files
     y : str or list of str, optional
         The target columns, if they are not named as they were in the fit.
     sample_weight, shards : str, optional
-        The columns that the fit was given in these roles. A row's shard does not change its score,
-        so the unflagged rows of a rejected shard are not written.
+        The columns that the fit was given in these roles. Without `shards`, each file is one.
 
     Returns
     -------
@@ -57,11 +69,21 @@ def write_flagged(
     columns = _columns(files, lost_shards(model), list(numbers))
     schema = pa.schema([*_OWN, *columns.values()])
 
+    is_rejected = in_rejected_shards(model)
+
     def flagged(run: Run) -> pa.Table:
         scores = outlier_scores(kind, run.block)
-        rows = np.flatnonzero(scores > model.cutoff_)
-        cells = _cells(run, rows, columns, numbers)
-        return pa.table([*origin_of(run, rows), pa.array(scores[rows]), *cells], schema=schema)
+        is_outlier = scores > model.cutoff_
+        rows = np.flatnonzero(is_outlier | (is_rejected[run.shards] & ~np.isnan(scores)))
+        is_outlier = is_outlier[rows]
+        suspects = kind.blame(run.block, rows[is_outlier]).suspects
+        own = [
+            *origin_of(run, rows),
+            pa.array(scores[rows]),
+            named_in(kind.cell_names, suspects, is_outlier, len(rows)),
+            pc.if_else(pa.array(is_outlier), "outlier", "rejected shard"),
+        ]
+        return pa.table([*own, *_cells(run, rows, columns, numbers)], schema=schema)
 
     pieces = map(flagged, runs(model, files, y, weight, shards, original=True))
     return write_table(path, schema, filter(len, pieces))

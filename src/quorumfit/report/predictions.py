@@ -1,20 +1,31 @@
 """A model's answer for each row of some files, as a table."""
 
+import warnings
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-from quorumfit.contracts import Block, ParameterError
+from quorumfit.contracts import Block, ParameterError, QuorumWarning
 from quorumfit.data.files import as_files, column_names
 from quorumfit.data.names import find_name
 from quorumfit.data.source import is_files
 from quorumfit.kinds import kind_of
 from quorumfit.kinds.base import Columns, floats
+from quorumfit.kinds.words import listed
 from quorumfit.outputs import Location, check_outputs
 from quorumfit.plots.rows import Run
-from quorumfit.report.tables import ORIGIN, as_text, distinct, origin_of, write_table
+from quorumfit.report.tables import (
+    ORIGIN,
+    SUSPECT,
+    as_text,
+    distinct,
+    named_in,
+    origin_of,
+    write_table,
+)
 
 
 def write_predictions(
@@ -28,8 +39,9 @@ def write_predictions(
     """Write one row for each row of some files, in their order and in bounded memory.
 
     After `source_file` and `source_row` come a regression's `prediction`, a classifier's class and
-    probabilities, PCA's scores and distances, or a covariance's `distance`. They are empty for a
-    row with a missing value.
+    probabilities, PCA's scores and distances, a covariance's `distance`, or a cleaner's repaired
+    numbers. An answer is empty if the row lacks a value that it needs. Then `suspect_column` names
+    the row's wild cell, if it has one by the fit's own limits.
 
     Parameters
     ----------
@@ -58,6 +70,7 @@ def write_predictions(
     if not hasattr(path, "write"):
         check_outputs([path], files.paths)
     labels = dict(zip(files.paths, files.labels, strict=True))
+    counts: Counter[int] = Counter()
 
     def pieces() -> Iterator[pa.Table]:
         for rows in files.read_rows(model.schema_, original=bool(keep)):
@@ -66,6 +79,11 @@ def write_predictions(
             run = Run(labels[rows.path], rows.first_row, rows.block, rows.original)
             answers = kind.predictions(run.block)
             answers += [] if interval is None else _limits(model, run.block, interval)
+            wild, suspects = kind.wild_cells(run.block)
+            answers.append(
+                (SUSPECT, named_in(kind.cell_names, suspects, wild, len(run.block.rows)))
+            )
+            counts.update(suspects.tolist())
             names = distinct([*ORIGIN.names, *(name for name, _ in answers)])
             columns = [*origin_of(run, run.block.rows), *(cells for _, cells in answers)]
             yield pa.table([*columns, *_kept(run, keep)], [*names, *distinct(keep, names)])
@@ -74,7 +92,15 @@ def write_predictions(
     first = next(tables, None)
     if first is None:
         raise ValueError(f"{files!r} has column names but no rows.")
-    return write_table(path, first.schema, chain([first], tables))
+    n_rows = write_table(path, first.schema, chain([first], tables))
+    if counts and model.schema_.targets:
+        where = listed([kind.cell_names[at] for at, _ in counts.most_common()])
+        message = (
+            f"In {counts.total():,} of {n_rows:,} rows a cell of {where} lies far past the fitted "
+            f"data, so do not trust the prediction. The column {SUSPECT} marks those rows."
+        )
+        warnings.warn(message, QuorumWarning, stacklevel=2)
+    return n_rows
 
 
 def _kept(run: Run, keep: Sequence[str]) -> list[Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,7 @@ from quorumfit.outputs import Location, replacing
 from quorumfit.plots.rows import Run
 
 ORIGIN = pa.schema({"source_file": pa.string(), "source_row": pa.int64()})
+SUSPECT = "suspect_column"
 
 _PARQUET = (".parquet", ".parq", ".pq")
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
@@ -48,6 +49,13 @@ def origin_of(run: Run, rows: np.ndarray) -> list[pa.Array]:
     """Return the columns of `ORIGIN` for some rows of a run."""
     label = run.source.encode(errors="replace").decode()  # A file's name may be any bytes.
     return [pa.repeat(label, len(rows)), pa.array(run.first_row + rows, pa.int64())]
+
+
+def named_in(names: Sequence[Any], columns: np.ndarray, rows: np.ndarray, n_rows: int) -> pa.Array:
+    """Return the names of these columns in the chosen rows, and null in the others."""
+    codes = np.full(n_rows, -1)
+    codes[rows] = columns
+    return pa.array(map(str, names), pa.string()).take(pa.array(codes, mask=codes < 0))
 
 
 def distinct(names: Iterable[str], taken: Sequence[str] = ()) -> list[str]:
@@ -94,17 +102,32 @@ def _grouped(pieces: Iterable[pa.Table]) -> Iterator[pa.Table]:
         yield pa.concat_tables(held)
 
 
+class TextWriter:
+    """Writes delimited text piece by piece. The header waits for the first, which may fail."""
+
+    # Arrow's own writer quotes all text, and some programs take a quoted number for text.
+    def __init__(self, stream: BinaryIO, names: Sequence[str], separator: str = ",") -> None:
+        self._stream, self._separator, self._n_rows = stream, separator, 0
+        self._header = _lines([pa.array([name]) for name in names], separator)
+
+    def write(self, piece: pa.Table) -> None:
+        for batch in piece.to_batches(_TEXT_ROWS):
+            self._stream.write(self._header + _lines(batch.columns, self._separator))
+            self._n_rows, self._header = self._n_rows + len(batch), b""
+
+    def finish(self) -> int:
+        """Return the number of rows."""
+        self._stream.write(self._header)
+        return self._n_rows
+
+
 def _write_text(
     stream: BinaryIO, schema: pa.Schema, pieces: Iterable[pa.Table], separator: str
 ) -> int:
-    # Arrow's own writer quotes all text, and some programs take a quoted number for text.
-    n_rows, header = 0, _lines([pa.array([name]) for name in schema.names], separator)
+    writer = TextWriter(stream, schema.names, separator)
     for piece in pieces:
-        for batch in piece.to_batches(_TEXT_ROWS):
-            stream.write(header + _lines(batch.columns, separator))
-            n_rows, header = n_rows + len(batch), b""
-    stream.write(header)
-    return n_rows
+        writer.write(piece)
+    return writer.finish()
 
 
 def _lines(columns: Sequence[pa.Array], separator: str) -> bytes:

@@ -6,18 +6,22 @@ from quorumfit.data.options import AmbiguousError, ReadError, ReadOptions
 from quorumfit.data.readers.base import WHOLE, Part, Piece, Table
 from quorumfit.data.readers.columnar import FeatherTable, ParquetTable
 from quorumfit.data.readers.delimited import DelimitedTable
+from quorumfit.data.readers.edits import Edit, EditedPiece
 from quorumfit.data.readers.records import ExcelTable, JsonLinesTable
 from quorumfit.data.readers.text import COMPRESSIONS
 
 __all__ = [
     "WHOLE",
     "AmbiguousError",
+    "Edit",
+    "EditedPiece",
     "Part",
     "Piece",
     "ReadError",
     "ReadOptions",
     "Table",
     "is_table",
+    "is_workbook",
     "open_table",
 ]
 
@@ -33,6 +37,11 @@ _READERS: dict[str, type[Table]] = {
 def is_table(path: Path) -> bool:
     """Say whether a file's name marks it as a table."""
     return _format(path) in _READERS
+
+
+def is_workbook(path: Path) -> bool:
+    """Say whether it is a spreadsheet's own format, which is read and never written."""
+    return _READERS.get(_format(path)) is ExcelTable
 
 
 def open_table(

@@ -4,22 +4,25 @@ import lzma
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
 from json import JSONDecodeError
 from pathlib import Path
-from typing import ClassVar
+from typing import BinaryIO, ClassVar
 from urllib.parse import unquote
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from quorumfit.contracts import Floats, Ints
 from quorumfit.data.cells import EVIDENCE, MISSING, MISSING_VALUE, Cells, doubt_about, tidy
 from quorumfit.data.kinds import kind_of_text
 from quorumfit.data.names import find_name
 from quorumfit.data.options import Doubt, ReadError, ReadOptions
+from quorumfit.data.readers.edits import Edit, EditedPiece, as_typed, replaced
 from quorumfit.data.schema import Column, Kind
 from quorumfit.data.strays import Strays, StraysByColumn
 
@@ -121,6 +124,13 @@ class Table(ABC):
         self._columns |= columns
         return [replace(self._columns[at], name=n) for at, n in zip(positions, names, strict=True)]
 
+    def zero_padded(self) -> list[str]:
+        """Name the columns whose first cells show a code such as 01234, which no quantity is."""
+        with self._reading():
+            text, head = self._text_head()
+        has_zeros = (pc.match_substring_regex(cells, r"^0\d{3,}$").true_count for cells in head)
+        return [self.names[at] for at, found in zip(text, has_zeros, strict=True) if found]
+
     def pieces(
         self, columns: Sequence[Column], part: Part = WHOLE, *, original: bool = False
     ) -> Iterator[Piece]:
@@ -162,6 +172,21 @@ class Table(ABC):
         """Return the number of rows, if the format states it."""
         return None
 
+    def edit(self, position: int, rows: Ints, values: Floats) -> Edit:
+        """Return an edit with the nearest numbers that the column can hold."""
+        return Edit(position, rows, values)
+
+    def edited(self, piece: EditedPiece) -> pa.Table:
+        """Return a piece's original cells, with the new ones in their places."""
+        columns = piece.original.columns
+        for edit in piece.edits:
+            columns[edit.position] = self._with_edit(columns[edit.position], edit)
+        return pa.table(columns, piece.original.column_names)
+
+    def rewrite(self, pieces: Iterable[EditedPiece], stream: BinaryIO) -> None:
+        """Write the file again, given all its rows in order. Only the edited cells differ."""
+        raise NotImplementedError(f"{self.label} is of a format that cannot be written.")
+
     @abstractmethod
     def estimate_rows(self) -> int:
         """Guess the number of rows without reading them."""
@@ -185,6 +210,20 @@ class Table(ABC):
 
     def _split(self, n_parts: int) -> list[Part]:
         return [WHOLE]
+
+    def _with_edit(self, column: pa.ChunkedArray, edit: Edit) -> pa.ChunkedArray:
+        return replaced(column, edit.rows, self._typed(column, edit))
+
+    def _typed(self, column: pa.ChunkedArray, edit: Edit) -> pa.Array:
+        """Spell new numbers so that they are read as the column's others are."""
+        # Learning that a column of whole numbers has no decimal mark takes a pass over the file.
+        has_fractions = (edit.values != edit.values.round()).any()
+        return as_typed(
+            edit.values, column, self._decimal_mark(edit.position) if has_fractions else "."
+        )
+
+    def _decimal_mark(self, at: int) -> str:
+        return self._convention(at, "number") or self._usual_convention("number") or "."
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -254,6 +293,19 @@ class Table(ABC):
             self._conventions[at, kind] = self._settle(at, kind)
         return given or self._conventions[at, kind]
 
+    def _text_head(self) -> tuple[list[int], list[pa.Array]]:
+        """Return the positions and the first cells of the columns that are stored as text."""
+        declared = self._declared(list(range(self._width)))
+        text = [at for at, column in enumerate(declared) if column.kind == "text"]
+        head = next(self._scan(text, numbers=False), None) if text else None
+        return (text, self._tidy(head)) if head else ([], [])
+
+    def _usual_convention(self, kind: Kind) -> str | None:
+        """Return the convention on which all columns that show one agree."""
+        head = self._text_head()[1]
+        verdicts = {EVIDENCE[kind](c).verdict for c in head if kind_of_text(c) == kind} - {None}
+        return verdicts.pop() if len(verdicts) == 1 else None
+
     def _settle(self, at: int, kind: Kind) -> str | None:
         """Ask the column, then its neighbours, and refuse to guess."""
         doubtful, is_key = None, at >= self._width
@@ -266,12 +318,8 @@ class Table(ABC):
                 return "."
         if doubtful is None:
             return None
-        own = list(range(self._width))
-        text = [at for at, column in enumerate(self._declared(own)) if column.kind == "text"]
-        head = self._tidy(next(self._scan(text, numbers=False))) if text else []
-        verdicts = {EVIDENCE[kind](c).verdict for c in head if kind_of_text(c) == kind} - {None}
-        if len(verdicts) == 1:
-            return verdicts.pop()
+        if usual := self._usual_convention(kind):
+            return usual
         if kind == "number" and self._prefers_point and "." in doubtful:
             return "."
         raise doubt_about(kind, doubtful)

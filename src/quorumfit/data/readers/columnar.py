@@ -1,22 +1,26 @@
 """Read Parquet and Feather, whose columns say what they hold."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import pairwise
+from itertools import chain, pairwise
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import types
 
+from quorumfit.contracts import Floats, Ints
 from quorumfit.data.cells import Cells
 from quorumfit.data.kinds import stored_column
 from quorumfit.data.readers.base import WHOLE, Part, Stored, Table
+from quorumfit.data.readers.edits import Edit, EditedPiece, as_stored, replaced
 from quorumfit.data.schema import Column, Kind
 
 _PIECE_CELLS = 2**20
 _SCANNED_ROWS = 2**11
+_CODECS = {"UNCOMPRESSED": "NONE", "LZ4_RAW": "LZ4", "UNKNOWN": "LZ4"}  # as read, and as asked for
 _UNNAMED_INDEX = ("__index_level_", "__null_dask_index__")
 
 
@@ -36,6 +40,33 @@ class ColumnarTable(Table):
 
     def original_types(self) -> list[pa.DataType]:
         return [*self._schema.types, *[pa.string()] * len(self.keys)]
+
+    def edit(self, position: int, rows: Ints, values: Floats) -> Edit:
+        type_ = self._schema.types[position]
+        if types.is_decimal(type_):
+            values = values.round(type_.scale)
+        elif types.is_integer(type_):
+            values = as_stored(values, np.dtype(type_.to_pandas_dtype())).astype(np.float64)
+        return Edit(position, rows, values)
+
+    def rewrite(self, pieces: Iterable[EditedPiece], stream: BinaryIO) -> None:
+        tables = map(self.edited, pieces)
+        first, schema = next(tables, self._schema.empty_table()), self._schema
+        for at, field in enumerate(self._schema):
+            if types.is_null(field.type):  # An empty column may have been filled.
+                schema = schema.set(at, field.with_type(first.column(at).type))
+        with self._writer(stream, schema) as writer:
+            for table in chain([first], tables):
+                writer.write_table(pa.table(table.columns[: self._width], schema=schema))
+
+    def _with_edit(self, column: pa.ChunkedArray, edit: Edit) -> pa.ChunkedArray:
+        if stored_column("", column.type).is_words and not types.is_null(column.type):
+            return super()._with_edit(column.cast(pa.string()), edit)
+        column = column.cast(pa.float64()) if types.is_null(column.type) else column
+        return replaced(column, edit.rows, pa.array(edit.values).cast(column.type, safe=False))
+
+    @abstractmethod
+    def _writer(self, stream: BinaryIO, schema: pa.Schema) -> Any: ...
 
     @abstractmethod
     def _read_layout(self) -> tuple[pa.Schema, list[int]]:
@@ -97,6 +128,11 @@ class ParquetTable(ColumnarTable):
             groups = map(file.metadata.row_group, range(file.num_row_groups))
             return file.schema_arrow, [group.num_rows for group in groups]
 
+    def _writer(self, stream: BinaryIO, schema: pa.Schema) -> Any:
+        layout = pq.read_metadata(self.path)
+        codec = layout.row_group(0).column(0).compression if layout.num_row_groups else "SNAPPY"
+        return pq.ParquetWriter(stream, schema, compression=_CODECS.get(codec, codec))
+
     def _batches(self, names: list[str], part: Part, size: int) -> Iterator[pa.RecordBatch]:
         text = (pa.string(), pa.large_string())
         words = [field.name for field in self._schema if field.type in text]
@@ -126,6 +162,10 @@ class FeatherTable(ColumnarTable):
         positions = [at for at, name in enumerate(self._schema.names) if name in wanted]
         for group in self._groups(positions, part):
             yield from (group.slice(start, size) for start in range(0, len(group), size))
+
+    def _writer(self, stream: BinaryIO, schema: pa.Schema) -> Any:
+        options = pa.ipc.IpcWriteOptions(compression="lz4", emit_dictionary_deltas=True)
+        return pa.ipc.new_file(stream, schema, options=options)
 
     def _groups(self, positions: list[int], part: Part) -> Iterator[pa.RecordBatch]:
         with pa.memory_map(str(self.path)) as source:

@@ -3,11 +3,11 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import islice
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -17,8 +17,10 @@ from quorumfit.data.cells import MISSING, Cells
 from quorumfit.data.numerals import decimal_evidence
 from quorumfit.data.options import ReadError, option
 from quorumfit.data.readers.base import Part, Stored, Table
+from quorumfit.data.readers.edits import EditedPiece
 from quorumfit.data.readers.header import HEAD_ROWS, Header, Row, find_header, total_label
 from quorumfit.data.readers.quotes import Quotes, line_start
+from quorumfit.data.readers.splicing import DelimitedRows, by_row, is_blank, is_data, splice
 from quorumfit.data.readers.text import LINE, MAX_ROW_BYTES, Text
 from quorumfit.data.schema import Kind
 
@@ -35,11 +37,18 @@ class DelimitedTable(Table):
     def estimate_rows(self) -> int:
         return self._text.estimate_rows()
 
+    def rewrite(self, pieces: Iterable[EditedPiece], stream: BinaryIO) -> None:
+        rows = DelimitedRows(self._separator, self._width)
+        changes = by_row(pieces, self._typed)
+        with self._text.copying(stream) as (text, copy):
+            splice(rows.records(text, self._n_above), changes, rows.changed, copy, self.label)
+
     def _read_header(self) -> tuple[str, ...]:
         self._text = Text(self.path, self.options.encoding, self.label)
         head = self._text.head()
         rows, header = self._find_table(self._text.to_utf8(head).decode().removeprefix("\ufeff"))
         self._text.skip(head, header.n_lines, Quotes(self._separator, len(header.names)))
+        self._n_above = header.n_lines
         # Only inside quotes can a comma both part the cells and mark a number.
         self._prefers_point = self._separator == ","
         self._assumes_point = self._prefers_point and not any(
@@ -165,9 +174,9 @@ class DelimitedTable(Table):
     def _even(self, row: arrow_csv.InvalidRow, block: bytes, offset: int) -> list[str]:
         """Return a row's cells without spare separators, none if it is blank, or else refuse it."""
         width, cells = self._width, next(self._rows(row.text)).cells
-        if _is_blank(cells):
+        if is_blank(cells):
             return []
-        if len(cells) >= width - (not self.names[width - 1]) and _is_blank(cells[width:]):
+        if len(cells) >= width - (not self.names[width - 1]) and is_blank(cells[width:]):
             return [*cells, ""][:width]
         line = next(one.line for one in self._rows(block.decode()) if one.cells == cells)
         raise ReadError(
@@ -182,7 +191,7 @@ class DelimitedTable(Table):
         @cache
         def lines() -> list[int]:
             n_above, rows = self._text.lines_before(offset), self._rows(block.decode())
-            data = (r for r in rows if len(r.cells) == self._width or not _is_blank(r.cells))
+            data = (r for r in rows if is_data(r.cells, self._width))
             return [n_above + row.line for row in data]
 
         return lambda row: f"line {lines()[row]}"
@@ -205,10 +214,6 @@ def _sniff(head: str, marks: str) -> str | None:
     sample = "\n".join(line[: _SNIFFED_LENGTH // len(lines)] for line in lines)
     dialect = Sniffer().sniff(sample, present)
     return (dialect and dialect.delimiter) or present[0]
-
-
-def _is_blank(cells: list[str]) -> bool:
-    return not any(map(str.strip, cells))
 
 
 def _above_footer(block: bytes, separator: str) -> bytes:

@@ -3,17 +3,19 @@
 import json
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
 
 from quorumfit.data.cells import Cells, spelled
 from quorumfit.data.options import AmbiguousError, ReadError, option
 from quorumfit.data.readers.base import WHOLE, Part, Stored, Table
+from quorumfit.data.readers.edits import EditedPiece
 from quorumfit.data.readers.header import HEAD_ROWS, Row, find_header, total_label
+from quorumfit.data.readers.splicing import by_row, json_changed, json_records, splice
 from quorumfit.data.readers.text import Text
 from quorumfit.data.schema import Kind
 
@@ -63,6 +65,13 @@ class JsonLinesTable(RecordTable):
     def estimate_rows(self) -> int:
         return self._text.estimate_rows()
 
+    def rewrite(self, pieces: Iterable[EditedPiece], stream: BinaryIO) -> None:
+        changes = by_row(pieces, lambda _, edit: pa.array(edit.values).cast(pa.string()))
+        with self._text.copying(stream) as (text, copy):
+            splice(
+                json_records(text), changes, partial(json_changed, self._names), copy, self.label
+            )
+
     def _read_header(self) -> tuple[str, ...]:
         self._text = Text(self.path, self.options.encoding, self.label)
         self._text.skip(self._text.head(), 0)
@@ -103,6 +112,9 @@ class ExcelTable(RecordTable):
 
     def estimate_rows(self) -> int:
         return self._last_line
+
+    def _decimal_mark(self, at: int) -> str:
+        return "."  # As its true numbers are spelt.
 
     def _read_header(self) -> tuple[str, ...]:
         top = islice(self._lines(), HEAD_ROWS + (self.options.header or 0))

@@ -5,13 +5,16 @@ as `read_csv` does on these blocks.
 """
 
 import codecs
+import io
 import lzma
 import re
 import zipfile
 from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, TextIO
 
 import pyarrow as pa
 
@@ -73,6 +76,20 @@ class Text:
         except UnicodeError as error:
             raise self._undecodable(error) from None
 
+    @contextmanager
+    def copying(self, stream: BinaryIO) -> Iterator[tuple[TextIO, TextIO]]:
+        """Open the whole text, and a copy on `stream` that is encoded and compressed as it is."""
+        with self._open() as stored:
+            start = stored.read(4)
+        # Named so that a byte-order mark is a character like any other, and stays as it is.
+        codec = codecs.lookup(self._encoding or "utf-8").name.removesuffix("-sig")
+        if codec in ("utf-16", "utf-32"):
+            codec += "-be" if start.startswith("\ufeff".encode(f"{codec}-be")) else "-le"
+        # An encoding that is yet to be detected has ASCII's marks, and the escapes keep its bytes.
+        as_text = partial(io.TextIOWrapper, encoding=codec, errors="surrogateescape", newline="")
+        with as_text(self._open()) as text, self._packed(stream) as packed, as_text(packed) as copy:
+            yield text, copy
+
     def estimate_rows(self) -> int:
         """Guess the number of rows from the length of the first ones."""
         expansion = _USUAL_COMPRESSION if self._is_compressed else 1
@@ -119,10 +136,31 @@ class Text:
         if suffix != ".zip":
             return pa.input_stream(self._path, compression=_ARROW_CODECS.get(suffix))
         with zipfile.ZipFile(self._path) as archive:  # Its file stays open for the member.
-            names = [n for n in archive.namelist() if not re.search(r"/$|(^|/)(\.|__MACOSX)", n)]
-            if len(names) != 1:
-                raise ReadError(f"{self._label} holds {len(names)} files, not one. Unpack it.")
-            return pa.PythonFile(archive.open(names[0]), "r")
+            return pa.PythonFile(archive.open(self._member(archive)), "r")
+
+    def _member(self, archive: zipfile.ZipFile) -> str:
+        names = [n for n in archive.namelist() if not re.search(r"/$|(^|/)(\.|__MACOSX)", n)]
+        if len(names) != 1:
+            raise ReadError(f"{self._label} holds {len(names)} files, not one. Unpack it.")
+        return names[0]
+
+    @contextmanager
+    def _packed(self, stream: BinaryIO) -> Iterator[Any]:
+        """Compress as the file is compressed. Closing the result leaves `stream` open."""
+        suffix = self._path.suffix.lower()
+        with open(stream.fileno(), "wb", closefd=False) as raw:
+            if suffix == ".zip":
+                with zipfile.ZipFile(self._path) as archive:
+                    name = self._member(archive)
+                with zipfile.ZipFile(raw, "w", zipfile.ZIP_DEFLATED) as archive:
+                    yield archive.open(name, "w", force_zip64=True)
+            elif suffix == ".xz":
+                with lzma.LZMAFile(raw, "w") as packed:
+                    yield packed
+            elif codec := _ARROW_CODECS.get(suffix):
+                yield pa.CompressedOutputStream(pa.PythonFile(raw, "w"), codec)
+            else:
+                yield raw
 
     def _encoding_of(self, sample: bytes) -> str:
         """Detect it once, on the first block that is not plain ASCII.

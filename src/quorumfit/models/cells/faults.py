@@ -54,7 +54,7 @@ def find_faults(sketches: list[Sketch], shards: list[int], votes: Floats) -> lis
         for at, code, factor in zip(heard, codes.tolist(), factors.tolist(), strict=True):
             if not np.isnan(code):
                 faults.append(ColumnFault(shards[at], j, "code", code))
-            elif not np.isnan(factor) and not _has_usual_levels(sketches[at].quantiles[j], columns):
+            elif not np.isnan(factor):
                 faults.append(ColumnFault(shards[at], j, "unit", factor))
     return faults
 
@@ -77,12 +77,6 @@ def _codes(columns: list[Floats]) -> Floats:
     return codes
 
 
-def _has_usual_levels(own: Floats, columns: list[Floats]) -> bool:
-    """Say whether a shard has the few values that the others have, only in other shares."""
-    levels = np.unique(np.concatenate([column for column in columns if column is not own]))
-    return len(levels) <= FEW_VALUES and np.isin(own, levels).mean() >= _THROUGHOUT
-
-
 def _shares(columns: list[Floats], values: Floats) -> Floats:
     pairs = zip(columns, values, strict=True)
     return np.array([np.count_nonzero(column == value) / len(column) for column, value in pairs])
@@ -101,6 +95,8 @@ def _factors(columns: list[Floats], n_cells: Floats, votes: Floats) -> Floats:
         return factors
     levels, votes = np.array([_trimmed_mean(logs[at]) for at in heard]), votes[heard]
     if np.ptp(levels) < np.log(_LEAST_FACTOR):
+        return factors
+    if len(np.unique(np.concatenate(columns))) <= FEW_VALUES:  # Grades and months have no unit.
         return factors
     deviations = [np.abs(logs[at] - level).mean() for at, level in zip(heard, levels, strict=True)]
     spreads = np.sqrt(np.pi / 2) * np.array(deviations)

@@ -97,7 +97,7 @@ class Filler:
             units = np.where(self.decimals < 0, np.nan, 10.0**self.decimals)[columns]
             rounded = np.round(values * units) / units
         rounded = np.where(np.isfinite(rounded), rounded, values)
-        if len(discrete := np.flatnonzero(np.isfinite(self.levels).any(axis=1)[columns])):
+        if len(discrete := np.flatnonzero(np.isfinite(self.levels).sum(axis=1)[columns])):
             levels = self.levels[columns[discrete]]
             nearest = np.nan_to_num(np.abs(levels - values[discrete, None]), nan=np.inf).argmin(1)
             rounded[discrete] = levels[np.arange(len(levels)), nearest]
