@@ -83,7 +83,10 @@ def _fit_and_write(fitting: Fitting, output: str, files: Any, keep_gaps: bool) -
             _write_copies(cleaner, output, whole, keep_gaps)
             _write_outputs(cleaner, summary, fitting, files)
     finally:
-        print(as_json(cleaner, summary)) if fitting.as_json else print_fit(cleaner, summary)
+        if fitting.as_json:
+            print(as_json(cleaner, summary))
+        else:
+            print_fit(cleaner, summary)
     if skipped := [label for label in files.labels if label in lost]:
         raise ValueError(f"There is no copy of {listed(skipped)}, which could not be read.")
 

@@ -11,9 +11,9 @@ from quorumfit.models.cells.margins import Margins, side_counts
 from quorumfit.models.cells.survey import Survey, cells_of
 from quorumfit.models.robust.cut import N_BINS
 from quorumfit.models.screens import require, require_finite, require_gram, require_tally
-from quorumfit.numerics.incomplete import fill
+from quorumfit.numerics.incomplete import fill_rows
 
-#: The start moves cells in to this many scales, which leaves normal data 95% efficient.
+#: The start moves cells in to this many scales, which leaves 95% of normal ones as they are.
 _WINSORIZED = 2.0
 
 
@@ -75,7 +75,7 @@ class Moments:
     def expected(cls, z: Floats, gaps: Flags, law: Normal) -> "Moments":
         """Take the E step of the EM algorithm."""
         correction = np.zeros_like(law.precision)
-        fill(z, gaps, *law, correction=correction)
+        fill_rows(z, gaps, *law, np.ones(len(z)), correction)
         return cls.of(z, correction)
 
     @property
