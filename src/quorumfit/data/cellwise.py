@@ -61,11 +61,8 @@ class Repairing:
 
     def native(self, frame: Any, table: pd.DataFrame) -> Any:
         """Repair another library's frame, which `table` is a copy of."""
-        positions, repairs = (
-            _positions(self.schema, table),
-            self.repairs(encode(self.schema, table)),
-        )
-        for j, rows, values in by_column(*repairs):
+        positions = _positions(self.schema, table)
+        for j, rows, values in by_column(*self.repairs(encode(self.schema, table))):
             cells = frame[frame.columns[positions[j]]]
             cells = cells if cells.dtype.is_numeric() else cells.cast(narwhals.Float64)
             values = values.round() if cells.dtype.is_integer() else values
@@ -90,9 +87,8 @@ class Repairing:
 
 def by_column(rows: Ints, columns: Ints, values: Floats) -> Iterator[tuple[int, Ints, Floats]]:
     """Yield each column that has any of these cells, with its rows in order and their values."""
-    order = np.argsort(
-        columns.astype(np.int16), kind="stable"
-    )  # So short a type takes linear time.
+    # NumPy sorts so short a type in linear time.
+    order = np.argsort(columns.astype(np.int16), kind="stable")
     for own in np.split(order, np.bincount(columns).cumsum()):
         if len(own):
             yield int(columns[own[0]]), rows[own], values[own]
@@ -132,10 +128,9 @@ def _positions(schema: Schema, table: pd.DataFrame) -> list[int]:
         return [places[str(column.name)] for column in schema.features]
     # As `encode` does, take the labels "0", "1" and so on for positions, in whatever order.
     numbered = [str(at) for at in range(table.shape[1])]
-    is_shuffled = set(table.columns) == set(numbered)
-    return (
-        table.columns.get_indexer(numbered).tolist() if is_shuffled else list(range(len(numbered)))
-    )
+    if set(table.columns) == set(numbered):
+        return table.columns.get_indexer(numbered).tolist()
+    return list(range(len(numbered)))
 
 
 def file_positions(schema: Schema, table: Any) -> list[int]:
@@ -151,18 +146,16 @@ def _read_whole(files: Files, schema: Schema) -> pd.DataFrame:
     frames, labels = [], dict(zip(files.paths, files.labels, strict=True))
     positions = {}
     for rows in files.read_rows(schema, original=True):
-        assert rows.original is not None
+        table: Any = rows.original
         if rows.path not in positions:
             positions[rows.path] = file_positions(schema, files.portion(rows.path).table)
-        columns = dict(
-            enumerate(zip(rows.original.column_names, rows.original.columns, strict=True))
-        )
-        cells = {at: (name, column.to_pandas()) for at, (name, column) in columns.items()}
-        for at, column, values in zip(
-            positions[rows.path], schema.features, rows.block.numbers.T, strict=True
-        ):
-            cells[at] = str(column.name), values
-        kept = cells.values() if schema.named else map(cells.__getitem__, positions[rows.path])
+        cells = [
+            (name, column.to_pandas())
+            for name, column in zip(table.column_names, table.columns, strict=True)
+        ]
+        for j, at in enumerate(positions[rows.path]):
+            cells[at] = str(schema.features[j].name), rows.block.numbers[:, j]
+        kept = cells if schema.named else [cells[at] for at in positions[rows.path]]
         frame = pd.DataFrame({name: column for name, column in kept if name})
         origin = [labels[rows.path]], rows.first_row + rows.block.rows
         frames.append(frame.set_axis(pd.MultiIndex.from_product(origin)))

@@ -162,9 +162,8 @@ def suspects_of(model: Any, fit: Any) -> Suspects:
     if axes.shape[1] > _MOST_COLUMNS:
         return ComponentSuspects(model)
     with np.errstate(all="ignore"):
-        covariance = axes.T * (model.explained_variance_ - noise) @ axes + noise * np.eye(
-            len(axes.T)
-        )
+        covariance = axes.T * (model.explained_variance_ - noise) @ axes
+        covariance += noise * np.eye(len(covariance))
     return CovarianceSuspects(model.mean_, covariance, model.scale_)
 
 

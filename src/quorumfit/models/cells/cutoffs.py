@@ -16,8 +16,9 @@ from quorumfit.models.robust.spread import _cell_limit as cell_limit
 from quorumfit.numerics.quantiles import NORMAL_MAD
 
 _MOST_WRONG = 0.5
-#: Of a column's residuals, at least this share is honest.
-_LEAST_HONEST = 0.75
+#: A gap, and the share of the residuals that must lie below it. Real tables have honest second
+#: modes, so it takes a deeper collapse to condemn more than a tenth of a column.
+_COLLAPSES = (RESIDUALS, 0.9), (RESIDUALS._replace(drop=0.15), 0.75)
 #: Errors may be too few or too scattered to show a collapse. But an honest hazard rate never falls,
 #: so a tail is also cut where, past so many typical residuals, it holds so many times what the rate
 #: of its body allows. The first pair finds lone cells in smooth columns; the second, slips in long
@@ -66,7 +67,7 @@ def residual_cutoffs(counts: Floats) -> tuple[float, float]:
     if sizes.sum() < _FEWEST_RESIDUALS:
         return np.inf, np.inf
     absurd = _start_of_excess(sizes, *_ABSURD)
-    collapse = cut(counts, RESIDUALS, _LEAST_HONEST)[0]
+    collapse = min(cut(counts, gap, keep)[0] for gap, keep in _COLLAPSES)
     return min(collapse, _start_of_excess(sizes, *_FAR), absurd), absurd
 
 
