@@ -9,6 +9,8 @@ nav:
   - "Tutorial: four hospitals": hospitals.md
   - Guides:
       - Regression: regression.md
+      - Counts and amounts: counts.md
+      - Sites: sites.md
       - PCA and covariance: pca-and-covariance.md
       - Classification: classification.md
       - Wrong and missing cells: cells.md

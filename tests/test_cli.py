@@ -256,13 +256,40 @@ def test_so_does_the_tutorial_on_four_hospitals(run, tmp_path, monkeypatch, shar
     assert len(list(Path("cleaned").iterdir())) == 5
 
 
+@pytest.mark.parametrize("family", ["gaussian", "poisson"])
+def test_sites_and_exposures_reach_every_output(run, tmp_path, family):
+    rng, path = np.random.default_rng(0), tmp_path / "data.csv"
+    table = pd.DataFrame({"u": rng.normal(size=2_000), "site": rng.integers(150, size=2_000)})
+    table["kind"], table["years"] = rng.choice(list("pqr"), 2_000), rng.uniform(0.5, 2, 2_000)
+    table["y"] = rng.poisson(table.years * np.exp(2 + 0.3 * table.u + table.site / 150))
+    table.loc[::20, "y"] += 2_000
+    table.to_csv(path, index=False)
+    words, model, given = ["--family", family], qf.RobustRegression(), {}
+    if family == "poisson":
+        words, model, given = [*words, "--exposure", "years"], qf.RobustGLM(), {"exposure": "years"}
+    model.set_params(site_effects=True).fit(table, "y", shards="site", **given)
+    outputs = {"save": "model.qf", "flagged": "flagged.csv", "report": "report.html"}
+    words += [word for name, file in outputs.items() for word in (f"--{name}", tmp_path / file)]
+
+    shown = run(
+        "regress", path, "--target=y", "--shard-by=site", "--site-effects", "--json", *words
+    )
+    run("predict", tmp_path / "model.qf", path, "-o", tmp_path / "predictions.csv")
+
+    keys = json.loads(shown)
+    assert keys["site_effects"]["7"] == pytest.approx(model.site_effects_[7])
+    assert keys["tests"]["kind"]["p_value"] == pytest.approx(model.wald_test("kind").p_value)
+    assert pd.read_csv(tmp_path / "flagged.csv").source_row.tolist() == list(range(1, 2_000, 20))
+    predictions = pd.read_csv(tmp_path / "predictions.csv").prediction
+    assert predictions.tolist() == pytest.approx(model.predict(table).tolist())
+    assert "It puts the coefficient of" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
 def test_the_reference_lists_every_command_and_option():
     text = (DOCS / "command-line.md").read_text(encoding="utf-8")
-    on_cells = text + (DOCS / "cells.md").read_text(encoding="utf-8")
     for name, command in get_command(app).commands.items():
         options = [word for p in command.params for word in p.opts if word.startswith("--")]
-        known = on_cells if name == "clean" else text
-        assert [word for word in (f"quorumfit {name}", *options) if word not in known] == []
+        assert [word for word in (f"quorumfit {name}", *options) if word not in text] == []
 
 
 def test_the_demo_recovers_the_truth_and_names_the_station(run):

@@ -31,3 +31,11 @@ def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```", "", text_of(page), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_guide_to_counts_runs_on_the_flights(shared_data, monkeypatch):
+    monkeypatch.chdir(shared_data)
+    page = ROOT / "docs" / "counts.md"
+    examples = re.findall(r"^```py\n(.*?)^```", text_of(page), re.MULTILINE | re.DOTALL)
+    assert len(examples) == 3
+    exec(compile("\n".join(examples), str(page), "exec"), {"__name__": "example"})

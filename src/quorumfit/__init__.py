@@ -9,6 +9,7 @@ _HOMES = {
     "QuorumError": "contracts",
     "QuorumWarning": "contracts",
     "RobustRegression": "estimators.regression",
+    "RobustGLM": "estimators.glm",
     "RobustPCA": "estimators.pca",
     "RobustCovariance": "estimators.covariance",
     "RobustLogisticRegression": "estimators.logistic",

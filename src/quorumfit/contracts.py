@@ -50,6 +50,10 @@ class Block:
     targets: Floats  # (N, n_targets); a class is its index, and NaN is missing
     weights: Floats | None  # (N,), not negative; None counts each row once
     rows: NDArray[np.intp]
+    #: (N,), each row's site; -1 is one that the model has not seen. In a fit only a bundle has
+    #: these: a shard of several sites, which is one block whose `rows` are ordered by site.
+    sites: NDArray[np.int32] | None = None
+    exposures: Floats | None = None  # (N,), by which each row's expected target is multiplied
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,8 @@ class Layout:
     n_targets: int = 0
     precision: float = float(np.finfo(np.float64).eps)  # relative rounding of the stored cells
     max_weight: float = 1.0  # no row weighs more; infinite when the weights are not in view
+    bundles: tuple[int, ...] = ()  # each shard's first site, and then their count, if bundled
+    is_dealt: bool = False  # the shards are arbitrary parts of one table, and no sites
 
 
 class Shard(Protocol):
@@ -130,6 +136,9 @@ class Panel(Protocol):
     def seat(self, shards: Mapping[int, Any], n_rows: Mapping[int, int] | None) -> None:
         """Say what later rounds run on, by position, and the sizes if they are known."""
 
+    def relabel(self, labels: list[Any], moved: Mapping[int, int]) -> None:
+        """Start again with other shards, keeping the faults of the old positions in `moved`."""
+
 
 @dataclass(frozen=True)
 class Tally:
@@ -139,6 +148,15 @@ class Tally:
     n_missing: int  # rows left out for a missing or infinite value
     n_outliers: int
     mask: NDArray[np.uint8] | None = None  # packed outlier flags, only for data in memory
+
+
+@dataclass(frozen=True)
+class SiteTallies:
+    """How each site fared, where shards are bundles of them."""
+
+    edges: Sequence[int]  # as in `Layout.bundles`
+    counts: Ints  # (n_sites, 3): those of a `Tally`
+    rejected: Mapping[int, str]
 
 
 @dataclass(frozen=True)
@@ -160,6 +178,7 @@ class Outcome(Generic[Fit]):
     rejected: Mapping[int, str] = field(default_factory=dict)  # set aside, with the reason
     notes: Sequence[str] = ()  # what the user must be told, in plain words
     check: Check | None = None
+    sites: SiteTallies | None = None
 
 
 class Model(Protocol[Fit]):

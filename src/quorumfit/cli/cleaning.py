@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar
 from typer import Option
 
 import quorumfit as qf
-from quorumfit.cli.fitting import _check_outputs, _write_outputs
+from quorumfit.cli.fitting import check_fit_outputs, write_fit_outputs
 from quorumfit.cli.options import Fitting, Reading, names
 from quorumfit.cli.wording import in_options
 
@@ -57,7 +57,7 @@ def clean(
     # The other outputs may go into that folder too.
     Path(output).expanduser().resolve().mkdir(parents=True, exist_ok=True)
     check_cleaned(outputs, inputs)
-    _check_outputs(fitting, files)
+    check_fit_outputs(fitting, files)
     _fit_and_write(fitting, output, files, keep_gaps)
 
 
@@ -81,7 +81,7 @@ def _fit_and_write(fitting: Fitting, output: str, files: Any, keep_gaps: bool) -
     try:
         with showing_notes(but=StrayWarning):  # The fit has told of those.
             _write_copies(cleaner, output, whole, keep_gaps)
-            _write_outputs(cleaner, summary, fitting, files)
+            write_fit_outputs(cleaner, summary, fitting, files)
     finally:
         if fitting.as_json:
             print(as_json(cleaner, summary))

@@ -20,6 +20,8 @@ class Job(NamedTuple):
     make_model: Callable[[], Any]
     target_kind: "TargetKind" = "none"
     target: str | list[str] | None = None
+    exposure: str | None = None
+    site_effects: bool = False
 
 
 def fit_files(job: Job, reading: Reading, fitting: Fitting, **shown: Any) -> None:
@@ -29,7 +31,7 @@ def fit_files(job: Job, reading: Reading, fitting: Fitting, **shown: Any) -> Non
         categorical=names(fitting.categorical),
         shard_by=fitting.shard_by,
     )
-    _check_outputs(fitting, files)
+    check_fit_outputs(fitting, files)
     source = _start_reading(job, fitting, files)
     with _short_turns():
         model = job.make_model()
@@ -47,13 +49,13 @@ def fit_files(job: Job, reading: Reading, fitting: Fitting, **shown: Any) -> Non
             random_state=fitting.seed,
         )
         with showing_progress():
-            model.fit(source)
+            model.fit(source, **({"exposure": job.exposure} if job.exposure else {}))
         model.notes_ = [in_options(note) for note in model.notes_]
         summary = model.summary(**shown)
         # Neither a closed pipe nor a full disk should cost the other half of the result.
         try:
             with showing_notes(but=StrayWarning):  # The fit has told of those.
-                _write_outputs(model, summary, fitting, files)
+                write_fit_outputs(model, summary, fitting, files)
         finally:
             if fitting.as_json:
                 print(as_json(model, summary))
@@ -63,11 +65,14 @@ def fit_files(job: Job, reading: Reading, fitting: Fitting, **shown: Any) -> Non
 
 def _start_reading(job: Job, fitting: Fitting, files: Any) -> Any:
     from quorumfit.data.background import in_background
+    from quorumfit.data.bundles import bundling
     from quorumfit.data.encoding import Request
     from quorumfit.data.file_source import open_files
 
     seed = fitting.seed % 2**32  # As the estimators take it.
     request = Request(job.target, fitting.weight, None, job.target_kind, "auto", seed)
+    if job.target:
+        request = request._replace(exposure=job.exposure, bundling=bundling(True, job.site_effects))
     return in_background(open_files, files, request)
 
 
@@ -82,7 +87,7 @@ def _short_turns() -> Iterator[None]:
         sys.setswitchinterval(usual)
 
 
-def _check_outputs(fitting: Fitting, files: Any) -> None:
+def check_fit_outputs(fitting: Fitting, files: Any) -> None:
     outputs = (fitting.save, fitting.flagged, fitting.report)
     check_outputs([path for path in outputs if path is not None], files.paths)
     if fitting.flagged is not None:
@@ -91,7 +96,7 @@ def _check_outputs(fitting: Fitting, files: Any) -> None:
         is_parquet(fitting.flagged)
 
 
-def _write_outputs(model: Any, summary: Any, fitting: Fitting, files: Any) -> None:
+def write_fit_outputs(model: Any, summary: Any, fitting: Fitting, files: Any) -> None:
     from quorumfit.cli.terminal import printable
 
     def tell(what: str, path: str) -> None:

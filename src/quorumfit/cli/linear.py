@@ -1,7 +1,7 @@
 """The commands that fit a linear model."""
 
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -12,6 +12,23 @@ from quorumfit.cli.options import Fitting, Reading, Trim, names
 Alpha = Annotated[float, Option(help="The ridge penalty.", metavar="NUMBER")]
 Intercept = Annotated[bool, Option(help="Whether to fit an intercept.")]
 Clustered = Annotated[bool, Option("--clustered", help="Cluster the standard errors by shard.")]
+SiteEffects = Annotated[bool, Option("--site-effects", help="Give each shard its own intercept.")]
+
+
+class Family(StrEnum):
+    gaussian = "gaussian"
+    poisson = "poisson"
+    gamma = "gamma"
+    tweedie = "tweedie"
+
+
+class WeightKind(StrEnum):
+    frequency = "frequency"
+    precision = "precision"
+    survey = "survey"
+
+
+Weights = Annotated[WeightKind, Option(help="What the column of --weight holds.")]
 
 
 class LabelNoise(StrEnum):
@@ -24,15 +41,40 @@ def regress(
     reading: Reading,
     target: Annotated[str, Option(help="The column to predict.", metavar="COL")],
     fitting: Fitting,
+    family: Annotated[
+        Family, Option(help="For counts and amounts, a family with a log link.")
+    ] = Family.gaussian,
+    power: Annotated[
+        float | None,
+        Option(help="The Tweedie power, from 1 to 2. By default, 1.5.", metavar="NUMBER"),
+    ] = None,
+    exposure: Annotated[
+        str | None, Option(help="A column of each row's time or size at risk.", metavar="COL")
+    ] = None,
     alpha: Alpha = 0.0,
     trim: Annotated[
         Trim, Option(help="Trim a tail only on evidence, or always, as the MM estimate does.")
     ] = Trim.auto,
     intercept: Intercept = True,
+    site_effects: SiteEffects = False,
+    weight_kind: Weights = WeightKind.frequency,
     clustered: Clustered = False,
 ) -> None:
-    """Fit a robust linear regression."""
-    job = Job(lambda: qf.RobustRegression(intercept, alpha, trim=trim.value), "number", target)
+    """Fit a robust regression: linear, or of counts or amounts."""
+    shared = {"fit_intercept": intercept, "alpha": alpha, "weight_kind": weight_kind.value}
+
+    def make_model() -> Any:
+        if family is Family.gaussian:
+            return qf.RobustRegression(trim=trim.value, site_effects=site_effects, **shared)
+        return qf.RobustGLM(family.value, power=power, site_effects=site_effects, **shared)
+
+    if family is Family.gaussian and (exposure, power) != (None, None):
+        raise ValueError("--exposure and --power need a --family with a log link, such as poisson.")
+    if family is not Family.gaussian and trim is Trim.always:
+        raise ValueError(
+            "--trim always takes the noise to be normal, so it needs --family gaussian."
+        )
+    job = Job(make_model, "number", target, exposure, site_effects)
     fit_files(job, reading, fitting, clustered=clustered)
 
 
@@ -50,6 +92,8 @@ def classify(
         LabelNoise, Option(help="Whether to fit a share of labels that were given at random.")
     ] = LabelNoise.auto,
     intercept: Intercept = True,
+    site_effects: SiteEffects = False,
+    weight_kind: Weights = WeightKind.frequency,
     clustered: Clustered = False,
 ) -> None:
     """Fit a robust logistic regression, and find the wrong labels."""
@@ -57,9 +101,15 @@ def classify(
     noise = {"yes": True, "no": False}.get(label_noise, "auto")
     job = Job(
         lambda: qf.RobustLogisticRegression(
-            penalty, fit_intercept=intercept, class_weight=weights, label_noise=noise
+            penalty,
+            fit_intercept=intercept,
+            class_weight=weights,
+            label_noise=noise,
+            site_effects=site_effects,
+            weight_kind=weight_kind.value,
         ),
         "labels",
         names(target),
+        site_effects=site_effects,
     )
     fit_files(job, reading, fitting, clustered=clustered)

@@ -9,8 +9,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from quorumfit.contracts import Block
+from quorumfit.data.bundles import Bundles, Bundling, order_by_site
 from quorumfit.data.encoding import check_weights
-from quorumfit.data.schema import Column, Kind, Schema, recode
+from quorumfit.data.schema import MAX_GROUPS, MAX_SITES, Column, Kind, Schema, recode, site_codes
 from quorumfit.data.series import factorize
 from quorumfit.data.strays import StraysByColumn
 
@@ -26,6 +27,13 @@ class Plan:
     group: Column | None = None  # names each row's shard
     named: bool = True
     in_files: bool = False  # people may have typed the text, so its levels are matched loosely
+    exposure: Column | None = None
+    bundling: Bundling = "never"
+    bundles: Bundles | None = None  # of the groups, once they are counted
+
+    @property
+    def most_groups(self) -> int:
+        return MAX_GROUPS if self.bundling == "never" else MAX_SITES
 
     @property
     def numbers(self) -> list[Column]:
@@ -37,6 +45,7 @@ class Plan:
         return [
             *((column, True) for column in self.features if column.is_words),
             *((column, self.labelled) for column in self.targets),
+            *([(self.exposure, False)] if self.exposure else []),
             *([(self.weight, False)] if self.weight else []),
             *([(self.group, True)] if self.group else []),
         ]
@@ -106,16 +115,25 @@ class Batch:
         return self.others[-1]
 
     def by_group(self, plan: Plan) -> Iterator[tuple[Any, "Batch"]]:
-        """Divide the rows by the shard that they name, keeping their order."""
+        """Divide the rows by the shard that they name, keeping their order.
+
+        In a bundle's rows, the column of groups becomes an array of their sites.
+        """
         if plan.group is None:
             yield None, self
             return
         codes, labels = self.groups(plan)
+        whole, labels = self, list(labels)
+        if plan.bundles:
+            sites, edges = plan.bundles.sites_of(labels), plan.bundles.edges
+            whole = replace(self, others=[*self.others[:-1], sites[codes]])
+            codes = np.searchsorted(edges[1:], sites, "right").astype(np.int32)[codes]
+            labels = list(range(len(edges) - 1))
         ends = np.bincount(codes, minlength=len(labels)).cumsum()
         uncounted = self.strays
-        for label, rows in zip(labels, np.split(codes.argsort(kind="stable"), ends), strict=False):
+        for label, rows in zip(labels, np.split(order_by_site(codes), ends), strict=False):
             if len(rows):
-                some = self if len(rows) == len(self) else self.take(rows)
+                some = whole if len(rows) == len(self) else whole.take(rows)
                 yield label, replace(some, strays=uncounted)
                 uncounted = {}
 
@@ -130,7 +148,11 @@ class Batch:
             targets[:, at] = recode(column, *next(cells)) if plan.labelled else next(cells)
         if plan.labelled:
             targets[targets < 0] = np.nan
-        return Block(self.numbers, codes, targets, self.weights(plan), np.arange(len(self)))
+        exposures, sites = np.asarray(next(cells), np.float64) if plan.exposure else None, None
+        if plan.group and schema.site:
+            sites = site_codes(schema.site, *self.others[-1])
+        rows = np.arange(len(self))
+        return Block(self.numbers, codes, targets, self.weights(plan), rows, sites, exposures)
 
     def weights(self, plan: Plan) -> NDArray[np.float64] | None:
         """Return the rows' weights, if they have any."""
@@ -165,15 +187,13 @@ def join(blocks: Sequence[Block]) -> Block:
     """Put whole blocks end to end."""
     if len(blocks) == 1:
         return blocks[0]
-    numbers = np.concatenate([block.numbers for block in blocks])
-    weights = [block.weights for block in blocks if block.weights is not None]
-    return Block(
-        numbers,
-        np.concatenate([block.codes for block in blocks]),
-        np.concatenate([block.targets for block in blocks]),
-        np.concatenate(weights) if weights else None,
-        np.arange(len(numbers)),
-    )
+    parts = {
+        name: [vars(one)[name] for one in blocks] for name in vars(blocks[0]) if name != "rows"
+    }
+    cells: Any = {
+        name: None if own[0] is None else np.concatenate(own) for name, own in parts.items()
+    }
+    return Block(**cells, rows=np.arange(len(cells["numbers"])))
 
 
 def no_rows(plan: Plan) -> Batch:

@@ -13,7 +13,6 @@ from quorumfit.data.encoding import heaviest, layout_of
 from quorumfit.data.kinds import FEW_NUMBERS, kind_of_levels
 from quorumfit.data.options import option
 from quorumfit.data.schema import (
-    MAX_GROUPS,
     MAX_LEVELS,
     Column,
     Kind,
@@ -67,7 +66,7 @@ class Census:
             max_weight = max(max_weight, heaviest(batch.weights(plan)))
             for (column, coded), cells, seen in zip(columns, batch.others, levels, strict=True):
                 # Past the limit, what has been seen is enough to tell numbers from identifiers.
-                limit = MAX_GROUPS if column is plan.group else MAX_LEVELS
+                limit = plan.most_groups if column is plan.group else MAX_LEVELS
                 if coded and len(seen) <= limit:
                     seen.update(cells.counts())
                     if len(seen) > limit and not _hidden_kind(plan, column, seen):
@@ -75,7 +74,7 @@ class Census:
         undecided = () if self.is_final else _perhaps_levels(plan, strays)
         decided = {name: some for name, some in strays.items() if name not in undecided}
         refuse_many(decided, n_rows, plan.in_files)
-        kept = [dict(seen.most_common(MAX_GROUPS)) for seen in levels]
+        kept = [dict(seen.most_common(plan.most_groups)) for seen in levels]
         return Count(n_rows, kept, bool(single_precision), max_weight, strays)
 
     def screen(self, answer: Count, n_rows: int | None) -> None:
@@ -199,13 +198,13 @@ def _is_whole(level: Any) -> bool:
 def _refuse_many_levels(plan: Plan, column: Column, n_levels: int) -> None:
     if column is not plan.group:
         refuse_many_levels(column.name, n_levels)
-    refuse_many_groups(column, n_levels)
+    refuse_many_groups(plan, n_levels)
 
 
-def refuse_many_groups(column: Column, n_groups: int) -> None:
+def refuse_many_groups(plan: Plan, n_groups: int) -> None:
     """Refuse a shard column past the limit."""
-    if n_groups > MAX_GROUPS:
+    if plan.group and n_groups > plan.most_groups:
         raise ValueError(
-            f"Column {column.name!r} names at least {n_groups:,} shards, and the limit is "
-            f"{MAX_GROUPS:,}. Shard by a coarser column."
+            f"Column {plan.group.name!r} names at least {n_groups:,} shards, and the limit is "
+            f"{plan.most_groups:,}. Shard by a coarser column."
         )

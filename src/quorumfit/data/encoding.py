@@ -9,8 +9,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from quorumfit.contracts import Block, Floats, Layout
+from quorumfit.data.bundles import Bundling
 from quorumfit.data.frames import Table, as_matrix, is_named, is_plain, to_pandas
-from quorumfit.data.schema import Column, Schema, recode, sorted_levels
+from quorumfit.data.schema import Column, Schema, recode, site_codes, sorted_levels
 from quorumfit.data.series import as_codes, as_numbers, describe, factorize
 from quorumfit.data.strays import StraysByColumn, StrayWarning, refuse_many, stray_notes
 
@@ -28,9 +29,13 @@ class Request(NamedTuple):
     n_shards: int | str
     seed: int
     engine: Any = None
+    exposure: Any = None
+    bundling: Bundling = "never"
 
 
-def learn(table: Table, y: Any, weights: Any, kind: TargetKind) -> tuple[Schema, Block, list[str]]:
+def learn(
+    table: Table, y: Any, weights: Any, kind: TargetKind, exposure: Any = None
+) -> tuple[Schema, Block, list[str]]:
     """Decide what the columns are, and encode them. Return also what the user must be told."""
     strays: StraysByColumn = {}
     n_rows, n_columns = table.shape
@@ -56,16 +61,28 @@ def learn(table: Table, y: Any, weights: Any, kind: TargetKind) -> tuple[Schema,
         encoded = {at: cells for at, (_, cells) in described.items()}
         numbers, codes = _stack(features, table, dtypes, encoded)
     target_columns, targets = _learn_targets(y, n_rows, kind, strays)
-    weights = check_weights(_weights_as_numbers(weights, strays), n_rows)
+    weights = check_weights(_as_measure(weights, "sample_weight", strays), n_rows)
+    exposures = _exposures(exposure, n_rows, strays)
     refuse_many(strays, n_rows, in_files=False)
-    block = Block(numbers, codes, targets, weights, np.arange(n_rows))
+    block = Block(numbers, codes, targets, weights, np.arange(n_rows), exposures=exposures)
     return Schema(features, target_columns, named), block, stray_notes(strays)
 
 
-def encode(schema: Schema, table: Table, y: Any = None, weights: Any = None) -> Block:
+def encode(
+    schema: Schema,
+    table: Table,
+    y: Any = None,
+    sample_weight: Any = None,
+    shards: Any = None,
+    exposure: Any = None,
+) -> Block:
     """Encode more rows as `schema` says. Named columns are matched by name."""
     strays: StraysByColumn = {}
     n_rows = len(table)
+    shards, exposure = (
+        _beside(schema.site, shards, table),
+        _beside(schema.exposure, exposure, table),
+    )
     table = _select(schema, table)
     if isinstance(table, np.ndarray) and not schema.categories:
         numbers, codes = table, np.empty((n_rows, 0), np.int32)
@@ -89,9 +106,36 @@ def encode(schema: Schema, table: Table, y: Any = None, weights: Any = None) -> 
             )
         pairs = zip(schema.targets, columns, strict=True)
         targets = _stack_targets([(c, _encode(c, cells, strays)) for c, (_, cells) in pairs])
-    weights = check_weights(_weights_as_numbers(weights, strays), n_rows)
+    weights = check_weights(_as_measure(sample_weight, "sample_weight", strays), n_rows)
+    sites, exposures = None, _exposures(exposure, n_rows, strays)
+    if schema.site and shards is not None:
+        sites = site_codes(schema.site, *factorize(shard_labels(shards, n_rows)))
     warn_of_strays(strays, n_rows, in_files=False)
-    return Block(numbers, codes, targets, weights, np.arange(n_rows))
+    return Block(numbers, codes, targets, weights, np.arange(n_rows), sites, exposures)
+
+
+def _beside(column: Column | None, given: Any, table: Table) -> Any:
+    """Return the values that were given, or else the column that held them in the fit."""
+    if given is None and column and column.name in getattr(table, "columns", ()):
+        return table[column.name]  # type: ignore[call-overload]
+    return given
+
+
+def shard_labels(labels: Any, n_rows: int) -> pd.Series:
+    """Return one label a row."""
+    labels = to_pandas(labels)
+    if np.shape(labels) != (n_rows,):
+        raise ValueError(
+            f"shards has shape {np.shape(labels)}, but X has {n_rows} rows. Give one label a row, "
+            "or use n_shards to say only how many there are."
+        )
+    return pd.Series(labels, copy=False)
+
+
+def _exposures(exposure: Any, n_rows: int, strays: StraysByColumn) -> Floats | None:
+    if exposure is None:
+        return None
+    return one_a_row(_as_measure(exposure, "exposure", strays), n_rows, "exposure")
 
 
 def warn_of_strays(strays: StraysByColumn, n_rows: int, in_files: bool) -> None:
@@ -101,29 +145,35 @@ def warn_of_strays(strays: StraysByColumn, n_rows: int, in_files: bool) -> None:
         warnings.warn(note, StrayWarning, stacklevel=2)
 
 
-def _weights_as_numbers(weights: Any, strays: StraysByColumn) -> Any:
-    cells = to_pandas(weights)
+def _as_measure(given: Any, role: str, strays: StraysByColumn) -> Any:
+    cells = to_pandas(given)
     if not isinstance(cells, pd.Series):
         return cells
-    return as_numbers(Column(cells.name or "sample_weight"), cells, strays)
+    return as_numbers(Column(cells.name or role), cells, strays)
 
 
 def check_weights(weights: Any, n_rows: int) -> Floats | None:
     """Return one weight a row. NaN marks a row as incomplete, like any other missing cell."""
     if weights is None:
         return None
-    weights = np.asarray(to_pandas(weights), dtype=np.float64)
-    if weights.ndim == 0:
-        weights = np.full(n_rows, weights)
-    if weights.shape != (n_rows,):
-        raise ValueError(
-            f"sample_weight has shape {weights.shape}, but X has {n_rows} rows. "
-            "Give one weight a row."
-        )
+    weights = one_a_row(weights, n_rows, "sample_weight")
     if (weights < 0).any():
         row = int(np.argmax(weights < 0))
         raise ValueError(f"sample_weight is negative in row {row}. Use 0 to leave a row out.")
-    return np.ascontiguousarray(weights)
+    return weights
+
+
+def one_a_row(given: Any, n_rows: int, role: str) -> Floats:
+    """Return weights or exposures as an array."""
+    values = np.asarray(to_pandas(given), dtype=np.float64)
+    if values.ndim == 0:
+        values = np.full(n_rows, values)
+    if values.shape != (n_rows,):
+        raise ValueError(
+            f"{role} has shape {values.shape}, but X has {n_rows} rows. "
+            f"Give one {role.removeprefix('sample_')} a row."
+        )
+    return np.ascontiguousarray(values)
 
 
 def heaviest(weights: Floats | None) -> float:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from quorumfit.contracts import BadReply
 from quorumfit.data import stash
@@ -73,6 +74,10 @@ class Roles:
         self._kind = request.targets
         self._targets = [] if self._kind == "none" else column_names(request.y, "y")
         self._weight = column_names(request.weights, "sample_weight")
+        self._exposure, self._bundling = (
+            column_names(request.exposure, "exposure"),
+            request.bundling,
+        )
         self._group = column_names(request.labels, "shards") or column_names(
             files.shard_by, "shard_by"
         )
@@ -80,7 +85,13 @@ class Roles:
             raise ValueError('With files, pass the name of the target column, as in y="price".')
         if self._kind == "number" and len(self._targets) > 1:
             raise ValueError(f"The target is {len(self._targets)} columns. Fit one model for each.")
-        named = [*self._targets, *self._weight, *self._group, *(files.features or ())]
+        named = [
+            *self._targets,
+            *self._weight,
+            *self._exposure,
+            *self._group,
+            *(files.features or ()),
+        ]
         self.describe = Describe(
             None if files.features is None else frozenset(map(fold_name, named))
         )
@@ -97,10 +108,11 @@ class Roles:
                 n if n in columns else known[find_name(n, known, where, ReadError)] for n in names
             ]
 
-        targets, weight, group = map(find, (self._targets, self._weight, self._group))
+        roles = self._targets, self._weight, self._exposure, self._group
+        targets, weight, exposure, group = map(find, roles)
         filled = {name for name, column in columns.items() if column.kind != "empty"}
         if files.features is None:
-            taken = {*targets, *weight, *group}
+            taken = {*targets, *weight, *exposure, *group}
             implied = {name for header in headers for name in header.implied}
             free = [name for name in columns if name not in taken and name not in implied]
             common = [name for name in free if 2 * n_holders[name] >= len(headers)]
@@ -120,11 +132,11 @@ class Roles:
         words = [name for name in group if columns[name].kind in ("text", "empty")]
         for name in (*words, *find(files.categorical)):
             columns[name] = replace(columns[name], kind="category")
-        if empty := [n for n in (*features, *targets, *weight) if n not in filled]:
+        if empty := [n for n in (*features, *targets, *weight, *exposure) if n not in filled]:
             raise ReadError(
                 f"{where} has no value in column {empty[0]!r}. Leave it out, or fill it."
             )
-        measured = weight if self._kind == "labels" else [*weight, *targets]
+        measured = weight if self._kind == "labels" else [*weight, *exposure, *targets]
         columns |= {name: Column(name) for name in measured if columns[name].is_words}
         return Plan(
             tuple(columns[name] for name in features),
@@ -133,6 +145,8 @@ class Roles:
             columns[weight[0]] if weight else None,
             replace(columns[group[0]]) if group else None,
             in_files=True,
+            exposure=columns[exposure[0]] if exposure else None,
+            bundling=self._bundling,
         )
 
     def _note(self, reason: str, names: set[str]) -> None:
@@ -158,6 +172,7 @@ def open_files(X: Any, request: Request) -> MemorySource | SpreadSource:
         portions = portions[0].split(int(count))
         labels = [f"{labels[0]}#{at + 1}" for at in range(len(portions))]
         source = SpreadSource(labels, [[portion] for portion in portions], lambda *_: plan)
+        source.is_dealt = True
     else:
 
         def ask(source: SpreadSource, panel: Roster) -> Plan:
@@ -189,11 +204,15 @@ def _load(portion: FilePortion, plan: Plan, request: Request, notes: list[str]) 
         groups = [batch.groups(plan) for batch in batches]
         seen = {level for group in groups for level in group.levels}
         called = in_order(seen, plan.group.levels, in_files=True)
-        labels = np.concatenate(
-            [np.array([*map(called.get, levels)], object)[codes] for codes, levels in groups]
+        places = {level: at for at, level in enumerate(called)}
+        sites = [np.array([*map(places.get, levels)], np.int32)[codes] for codes, levels in groups]
+        labels = pd.Categorical.from_codes(
+            np.concatenate(sites), pd.Index(list(called.values()), object)
         )
     block = join([batch.encode(plan, schema) for batch in batches])
-    return MemorySource(schema, block, notes, labels, request)
+    source = MemorySource(schema, block, notes, labels, request)
+    source.site_name = plan.group and plan.group.name
+    return source
 
 
 def _merge(headers: Sequence[Header]) -> tuple[dict[str, Column], Counter[str]]:

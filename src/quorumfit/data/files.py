@@ -16,6 +16,7 @@ from quorumfit.data.batches import Plan
 from quorumfit.data.encoding import warn_of_strays
 from quorumfit.data.file_portion import FilePortion
 from quorumfit.data.finding import find_files
+from quorumfit.data.names import fold_name
 from quorumfit.data.readers import ReadError, ReadOptions, Table
 from quorumfit.data.schema import Column, Schema
 from quorumfit.data.strays import StraysByColumn, added
@@ -129,6 +130,8 @@ class Files:
         y: str | Sequence[str] | None = None,
         *,
         sample_weight: str | None = None,
+        shards: str | None = None,
+        exposure: str | None = None,
         original: bool = False,
         paths: Sequence[Path] | None = None,
     ) -> Iterator[Rows]:
@@ -142,6 +145,9 @@ class Files:
             The columns to read as targets.
         sample_weight : str, optional
             The column to read as weights.
+        shards, exposure : str, optional
+            The columns of sites and exposures, for a model that has them. By default, those of
+            the fit. If its sites were files, a row's site is its file.
         original : bool, default False
             Whether to add all columns as the file has them: text, except for Parquet and Feather.
         paths : list of Path, optional
@@ -152,10 +158,19 @@ class Files:
         for path in self.paths if paths is None else paths:
             portion = self.portion(path)
             plan, n_rows = _plan_for(schema, y, sample_weight, portion.table), 0
+            if schema.site and (
+                name := _beside(schema.site, shards or self.shard_by, "shards", portion.table)
+            ):
+                plan = replace(plan, group=Column(name, "category"))
+            if name := _beside(schema.exposure, exposure, "exposure", portion.table):
+                plan = replace(plan, exposure=Column(name))
+            own_site = schema.site.spellings.get(self._label(path)) if schema.site else None
             strays: StraysByColumn = {}
             for batch, cells in portion.read(plan, original):
-                strays = added([strays, batch.strays])
-                yield Rows(path, n_rows + 1, batch.encode(plan, schema), cells)
+                strays, block = added([strays, batch.strays]), batch.encode(plan, schema)
+                if block.sites is None and own_site is not None:
+                    block = replace(block, sites=np.full(len(batch), own_site, np.int32))
+                yield Rows(path, n_rows + 1, block, cells)
                 n_rows += len(batch)
             warn_of_strays(strays, n_rows, in_files=True)
 
@@ -188,15 +203,27 @@ def column_names(given: Any, role: str) -> list[str]:
 
 
 def map_files(
-    function: Callable[[Block], NDArray[Any]], schema: Schema, X: Any, y: Any, weight: str | None
+    function: Callable[[Block], NDArray[Any]], schema: Schema, X: Any, y: Any, **beside: Any
 ) -> Any:
     """Apply a function that gives one result a row, to the files in order."""
     files = as_files(X)
-    blocks = (rows.block for rows in files.read_rows(schema, y, sample_weight=weight))
+    blocks = (rows.block for rows in files.read_rows(schema, y, **beside))
     results = [function(block) for block in blocks if len(block.rows)]
     if not results:
         raise ValueError(f"{files!r} has column names but no rows.")
     return np.concatenate(results)
+
+
+def _beside(column: Column | None, given: Any, role: str, table: Table) -> str | None:
+    """Return the name that was given, or else that of the fit if the file has such a column."""
+    if names := column_names(given, role):
+        return names[0]
+    known = map(fold_name, table.names)
+    return (
+        str(column.name)
+        if column and column.name and fold_name(str(column.name)) in known
+        else None
+    )
 
 
 def _plan_for(schema: Schema, y: Any, weight: str | None, table: Table) -> Plan:

@@ -20,16 +20,15 @@ from quorumfit.data.schema import Schema
 
 
 def map_lazily(
-    function: Callable[[Block], NDArray[Any]], schema: Schema, X: Any, y: Any, weights: Any
+    function: Callable[[Block], NDArray[Any]], schema: Schema, X: Any, given: dict[str, Any]
 ) -> Any:
     """Return a Dask array with one result a row, partitioned as X is."""
     X = by_rows(X)
-    given = {"y": y, "sample_weight": weights}
     beside = {role: align(cells, X, role) for role, cells in given.items() if cells is not None}
     graph = Graph.of({"X": X, **beside})
     if graph.placed and get_scheduler():  # Dask drops annotations when it optimises an array.
         graph = graph.persisted(None)
-    trial = function(_one_row(schema, with_targets=y is not None))
+    trial = function(_one_row(schema, with_targets="y" in beside))
     # One shared task holds the model, which keeps the graph small.
     name = f"quorumfit-{uuid4().hex}"
     apply = DataNode(f"model-{name}", partial(_apply, function, schema, trial[:0]))
@@ -47,10 +46,9 @@ def _apply(
     schema: Schema,
     empty: Any,
     X: Any,
-    y: Any = None,
-    sample_weight: Any = None,
+    **beside: Any,
 ) -> Any:
-    return function(encode(schema, as_table(X), y, sample_weight)) if len(X) else empty
+    return function(encode(schema, as_table(X), **beside)) if len(X) else empty
 
 
 def _one_row(schema: Schema, with_targets: bool) -> Block:
@@ -60,4 +58,6 @@ def _one_row(schema: Schema, with_targets: bool) -> Block:
         np.zeros((1, len(schema.targets) * with_targets)),
         None,
         np.arange(1),
+        np.zeros(1, np.int32) if schema.site else None,
+        np.ones(1) if schema.exposure else None,
     )

@@ -9,8 +9,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from quorumfit.contracts import Block, Flags, Layout, Panel, Tally
-from quorumfit.data.encoding import Request, heaviest, layout_of, learn
-from quorumfit.data.frames import as_table, take_named, to_pandas
+from quorumfit.data.bundles import Bundles, order_by_site, sample_by_site
+from quorumfit.data.encoding import Request, heaviest, layout_of, learn, shard_labels
+from quorumfit.data.frames import as_table, take_named
 from quorumfit.data.sampling import auto_shard_count, deal, sample_positions
 from quorumfit.data.schema import Schema
 
@@ -29,9 +30,12 @@ class MemoryShard:
         if size >= len(self._block.rows):
             return self._block
         if (size, seed) not in self._samples:
-            rows = self._block.rows
-            chosen = rows[sample_positions(len(rows), size, seed)]
-            self._samples[size, seed] = replace(self._block, rows=chosen)
+            rows, sites = self._block.rows, self._block.sites
+            if sites is None:
+                chosen = sample_positions(len(rows), size, seed)
+            else:
+                chosen = sample_by_site(sites[rows], size, seed)
+            self._samples[size, seed] = replace(self._block, rows=rows[chosen])
         return self._samples[size, seed]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -40,37 +44,56 @@ class MemoryShard:
 
 def compact(block: Block) -> Block:
     """Copy a block's own rows out of the arrays that it shares."""
-    rows = block.rows
-    weights = None if block.weights is None else block.weights[rows]
-    return Block(
-        block.numbers[rows], block.codes[rows], block.targets[rows], weights, np.arange(len(rows))
-    )
+    cells: Any = {
+        name: own if own is None else own[block.rows]
+        for name, own in vars(block).items()
+        if name != "rows"
+    }
+    return Block(**cells, rows=np.arange(len(block.rows)))
 
 
 class MemorySource:
     """An array or DataFrame, divided by the user's labels or else by dealing."""
 
     in_memory = True
+    site_name: Any = None
 
     def __init__(
         self, schema: Schema, block: Block, notes: Sequence[str], labels: Any, request: Request
     ) -> None:
         self._schema, self._block, self.notes = schema, block, notes
         n_rows, n_shards = len(block.rows), request.n_shards
-        if labels is not None:
-            self.labels, self._rows = _group(to_pandas(labels), n_rows)
+        self.bundles: Bundles | None = None
+        self._is_dealt = labels is None
+        if labels is None:
+            count = (
+                auto_shard_count(n_rows, schema.n_terms) if n_shards == "auto" else int(n_shards)
+            )
+            self._rows = deal(n_rows, min(count, n_rows), request.seed)
+            self.labels = list(range(len(self._rows)))
             return
-        n_terms = sum(len(column.levels) or 1 for column in self._schema.features)
-        count = auto_shard_count(n_rows, n_terms) if n_shards == "auto" else int(n_shards)
-        self._rows = deal(n_rows, min(count, n_rows), request.seed)
-        self.labels = list(range(len(self._rows)))
+        self.labels, sites = _sites(shard_labels(labels, n_rows))
+        counts = np.bincount(sites)
+        ends = counts.cumsum()
+        self.bundles = Bundles.of(self.labels, counts, schema.n_terms, request.bundling)
+        if self.bundles:
+            self._block, ends = (
+                replace(block, sites=sites),
+                ends[np.array(self.bundles.edges[1:]) - 1],
+            )
+        self._rows = np.split(order_by_site(sites), ends[:-1])
 
     def open(self, panel: Panel) -> tuple[Schema, Layout]:
         block = self._block
-        shards = [MemoryShard(replace(block, rows=rows)) for rows in self._rows]
-        panel.seat(dict(enumerate(shards)), dict(enumerate(map(len, self._rows))))
+        blocks = [replace(block, rows=rows) for rows in self._rows]
         layout = layout_of(self._schema, block.numbers.dtype == np.float32, heaviest(block.weights))
-        return self._schema, layout
+        if self.bundles:
+            panel.relabel(self.bundles.named(self.labels), {})
+            pairs = zip(blocks, np.diff(self.bundles.edges), strict=True)
+            blocks = [one if n_sites > 1 else replace(one, sites=None) for one, n_sites in pairs]
+            layout = replace(layout, bundles=self.bundles.edges)
+        panel.seat(dict(enumerate(map(MemoryShard, blocks))), dict(enumerate(map(len, self._rows))))
+        return self._schema, replace(layout, is_dealt=self._is_dealt)
 
     def outlier_mask(self, tallies: Mapping[int, Tally]) -> Flags:
         mask = np.zeros(len(self._block.rows), dtype=bool)
@@ -84,22 +107,17 @@ class MemorySource:
 
 def open_memory(X: Any, request: Request) -> MemorySource:
     """Encode an array or a DataFrame."""
-    roles = request.y, request.weights, request.labels
-    table, y, weights, labels = take_named(as_table(X), *roles)
-    return MemorySource(*learn(table, y, weights, request.targets), labels, request)
+    roles = request.y, request.weights, request.labels, request.exposure
+    table, y, weights, labels, exposure = take_named(as_table(X), *roles)
+    source = MemorySource(*learn(table, y, weights, request.targets, exposure), labels, request)
+    source.site_name = labels.name if isinstance(request.labels, str) else None
+    return source
 
 
-def _group(labels: Any, n_rows: int) -> tuple[list[Any], list[NDArray[np.intp]]]:
-    if np.shape(labels) != (n_rows,):
-        raise ValueError(
-            f"shards has shape {np.shape(labels)}, but X has {n_rows} rows. Give one label a row, "
-            "or use n_shards to say only how many there are."
-        )
-    codes, names = pd.factorize(pd.Series(labels, copy=False), sort=True)
+def _sites(labels: pd.Series) -> tuple[list[Any], NDArray[np.int32]]:
+    codes, names = pd.factorize(labels, sort=True)
     if codes.min() < 0:
         raise ValueError(
             f"shards has no label in row {int(codes.argmin())}. Name the shard of every row."
         )
-    # NumPy sorts integers of up to 16 bits in linear time.
-    order = np.argsort(codes.astype(np.min_scalar_type(len(names))), kind="stable")
-    return names.tolist(), np.split(order, np.bincount(codes).cumsum()[:-1])
+    return names.tolist(), codes.astype(np.int32)

@@ -64,7 +64,12 @@ class Partition:
 def open_partitions(X: Any, request: Request) -> SpreadSource:
     """Make a shard of each partition, or of each run of small ones."""
     X = by_rows(X)
-    given = {"y": request.y, "sample_weight": request.weights, "shards": request.labels}
+    given = {
+        "y": request.y,
+        "sample_weight": request.weights,
+        "shards": request.labels,
+        "exposure": request.exposure,
+    }
     if request.targets == "none":
         given["y"] = None
     elif request.y is None:
@@ -131,6 +136,8 @@ def _plan(X: Any, roles: Mapping[str, Any], request: Request) -> Plan:
         Column(cast["sample_weight"][0].name) if "sample_weight" in cast else None,
         replace(cast["shards"][0]) if "shards" in cast else None,
         named=hasattr(X, "columns") and is_named(column_labels(X.columns)),
+        exposure=Column(cast["exposure"][0].name) if "exposure" in cast else None,
+        bundling=request.bundling,
     )
 
 
@@ -174,6 +181,7 @@ def _as_batch(plan: Plan, table: Any, beside: Mapping[str, Any]) -> Batch:
     others = [
         *(table[column.name] for column in plan.features if column.is_words),
         *given("y", plan.targets),
+        *given("exposure", [plan.exposure]),
         *given("sample_weight", [plan.weight]),
         *given("shards", [plan.group]),
     ]

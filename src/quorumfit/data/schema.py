@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -12,7 +13,8 @@ from quorumfit.data.names import fold_name
 
 #: Every round handles matrices with one row and one column a level.
 MAX_LEVELS = 2_000
-MAX_GROUPS = 10_000  # values of the column that names the shards
+#: Values of the column that names the shards: as shards of their own, and in bundles.
+MAX_GROUPS, MAX_SITES = 10_000, 1_000_000
 # Text is taken for an identifier when it has this many levels and few rows share each, or none do.
 _IDENTIFIER_LEVELS, _UNIQUE_LEVELS = 50, 15
 _IDENTIFIER_ROWS_A_LEVEL = 2
@@ -39,6 +41,11 @@ class Column:
         """Whether it is read as levels, whatever those are stored as."""
         return self.kind in ("text", "category") or bool(self.levels)
 
+    @cached_property
+    def spellings(self) -> dict[str, int]:
+        """Each level's position, under the text that a file would have for it."""
+        return {spell(level): at for at, level in enumerate(self.levels)}
+
     def settled(self) -> "Column":
         """Return a column of values as a model knows it."""
         return Column(self.name, "date" if self.kind == "date" else "number")
@@ -51,6 +58,14 @@ class Schema:
     features: tuple[Column, ...]
     targets: tuple[Column, ...] = ()
     named: bool = False  # the names are the user's, so later input is matched by name
+    #: The sites, if each has its own level, and the exposure. A name of None says that the fit was
+    #: given the values, and no column.
+    site: Column | None = None
+    exposure: Column | None = None
+
+    @property
+    def n_terms(self) -> int:
+        return sum(len(column.levels) or 1 for column in self.features)
 
     def __post_init__(self) -> None:
         kinds = {column.kind for column in (*self.features, *self.targets)}
@@ -87,6 +102,12 @@ def recode(column: Column, codes: NDArray[Any], seen: Sequence[Any]) -> NDArray[
             f"{_first_few(unknown)}. The model knows {_first_few(column.levels)}. "
             "Drop those rows, or refit with them."
         )
+    return np.array([*positions, -1], dtype=np.int32).take(codes)
+
+
+def site_codes(site: Column, codes: NDArray[Any], seen: Sequence[Any]) -> NDArray[np.int32]:
+    """Like `recode`, but a site that the fit never saw is as one that is missing."""
+    positions = [site.spellings.get(spell(label), -1) for label in seen]
     return np.array([*positions, -1], dtype=np.int32).take(codes)
 
 

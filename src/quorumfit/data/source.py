@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quorumfit.contracts import Block, Flags, Floats, Layout, Tally
+from quorumfit.data.bundles import Bundles
 from quorumfit.data.encoding import Request, check_weights, encode
 from quorumfit.data.frames import as_table, is_dask, take_named
 from quorumfit.data.memory import open_memory
@@ -20,7 +21,9 @@ from quorumfit.data.schema import ANY_OTHER, Schema
 class Source(Protocol):
     """Input to a fit."""
 
-    labels: list[Any]  # one a shard; final once the source is open
+    labels: list[Any]  # one a shard as the user knows them; final once the source is open
+    site_name: Any  # of the column that named them, if one did
+    bundles: Bundles | None  # in which those are seated, if not one by one
     in_memory: bool
 
     @property
@@ -61,19 +64,22 @@ def map_rows(
     X: Any,
     y: Any,
     owner: str,
-    weights: Any = None,
+    **beside: Any,
 ) -> Any:
-    """Apply a function that gives one result a row. `owner` names the model in errors."""
+    """Apply a function that gives one result a row. `owner` names the model in errors.
+
+    `beside` are any `sample_weight`, `shards` and `exposure`: values, or names of columns.
+    """
     if isinstance(X, Block):  # The plots and the report encode their rows once, targets included.
         return function(X)
     if is_files(X):
         from quorumfit.data.files import map_files
 
-        return map_files(function, schema, X, y, weights)
+        return map_files(function, schema, X, y, **beside)
     table: Any = X if is_dask(X) else as_table(X)
-    if isinstance(y, str) or isinstance(weights, str):
-        others, y, weights = take_named(table, y, weights)
-        table = table if schema.named else others
+    roles = {"y": y, **beside}
+    others, *values = take_named(table, *roles.values())
+    table, roles = table if schema.named else others, dict(zip(roles, values, strict=True))
     n_expected = len(schema.features)
     if not (schema.named and hasattr(table, "columns")) and table.shape[-1] != n_expected:
         raise ValueError(
@@ -83,12 +89,18 @@ def map_rows(
     if is_dask(X):
         from quorumfit.data.lazy import map_lazily
 
-        return map_lazily(function, schema, table, y, weights)
-    return function(encode(schema, table, y, weights))
+        return map_lazily(function, schema, table, roles)
+    return function(encode(schema, table, **roles))
 
 
 def rows_to_score(
-    function: Callable[[Block], Floats], schema: Schema, X: Any, y: Any, owner: str, weights: Any
+    function: Callable[[Block], Floats],
+    schema: Schema,
+    X: Any,
+    y: Any,
+    owner: str,
+    weights: Any,
+    **others: Any,
 ) -> tuple[Floats, Floats]:
     """Return a function's results as a matrix, and the weights, for the complete rows only.
 
@@ -98,7 +110,8 @@ def rows_to_score(
     schema = replace(schema, targets=tuple(targets))
     # Weights that lie with the rows are read with them, since a shuffle may not repeat its order.
     beside = weights if isinstance(weights, str) or is_dask(weights) else None
-    table = np.asarray(map_rows(partial(_with_weights, function), schema, X, y, owner, beside))
+    function = partial(_with_weights, function)
+    table = np.asarray(map_rows(function, schema, X, y, owner, sample_weight=beside, **others))
     if weights is not beside:
         table[:, -1] = check_weights(weights, len(table))
     table = table[np.isfinite(table).all(axis=1)]

@@ -1,15 +1,17 @@
 """Rows that stay where they are, in files or Dask partitions, as shards."""
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
+import pandas as pd
 
-from quorumfit.contracts import Answer, Block, Layout, Panel, Question, Tally
+from quorumfit.contracts import Answer, Block, Layout, Panel, Question, Shard, Tally
 from quorumfit.data.batches import Batch, Plan, Portion, join, no_rows
+from quorumfit.data.bundles import Bundles, order_by_site
 from quorumfit.data.census import Census, Count, agree, in_order, refuse_many_groups
+from quorumfit.data.memory import MemoryShard, compact
 from quorumfit.data.options import AmbiguousError
 from quorumfit.data.sampling import sample_positions
 from quorumfit.data.schema import Schema
@@ -27,9 +29,6 @@ class Roster(Panel, Protocol):
 
     def errors(self) -> list[BaseException]:
         """Return what the shards that failed last raised."""
-
-    def relabel(self, labels: list[Any], moved: Mapping[int, int]) -> None:
-        """Start again with other shards, keeping the faults of the old positions in `moved`."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,10 @@ class Encoding:
     plan: Plan
     schema: Schema
 
-    def __call__(self, holding: Holding) -> "SpreadShard":
+    def __call__(self, holding: Holding) -> Shard:
+        bundles = self.plan.bundles
+        if bundles and bundles.edges[holding.group + 1] - bundles.edges[holding.group] > 1:
+            return SpreadBundle(holding, self.plan, self.schema)
         return SpreadShard(holding, self.plan, self.schema)
 
 
@@ -89,10 +91,26 @@ class SpreadShard:
         return join([batch.encode(plan, self.schema) for batch in taken or [no_rows(plan)]])
 
 
+class SpreadBundle(SpreadShard):
+    """A holding of several sites, whose rows are gathered into one block."""
+
+    def blocks(self) -> Iterator[Block]:
+        batches = list(self.holding.batches(self.plan))
+        sites = np.concatenate([batch.others[-1] for batch in batches])
+        block = join([batch.encode(self.plan, self.schema) for batch in batches])
+        yield replace(block, rows=order_by_site(sites), sites=sites)
+
+    def _draw(self, size: int, seed: int) -> Block:
+        return compact(MemoryShard(next(self.blocks())).sample(size, seed))
+
+
 class SpreadSource:
     """Input whose shards load their own rows."""
 
     in_memory = False
+    bundles: Bundles | None = None
+    is_dealt = False
+    site_name: Any = None
     held: Any = None  # Dask frees a persisted collection once nothing refers to it
 
     def __init__(
@@ -124,10 +142,13 @@ class SpreadSource:
         densities = np.array([n / max(self._extents[at], 1) for at, n in n_rows.items() if n])
         panel.verified = bool(densities.max() <= _CREDIBLE_EXCESS * np.median(densities))
         if plan.group:
-            n_rows = self._regroup(panel, plan)
+            n_rows, self.site_name = self._regroup(panel, plan, schema.n_terms), plan.group.name
+        if self.bundles:
+            plan = replace(plan, bundles=self.bundles)
+            layout = replace(layout, bundles=self.bundles.edges)
         panel.seat(self._holdings, n_rows)
         panel.view = Encoding(plan, schema)
-        return schema, layout
+        return schema, replace(layout, is_dealt=self.is_dealt and not plan.group)
 
     def canvass(self, panel: Roster, question: Question[Answer], stage: str) -> dict[int, Answer]:
         """Ask something that every later round builds on, and so drop whoever gives no answer."""
@@ -145,21 +166,35 @@ class SpreadSource:
     def outlier_mask(self, tallies: Mapping[int, Tally]) -> None:
         """Flags would grow with the rows, so they stay where the rows are."""
 
-    def _regroup(self, panel: Roster, plan: Plan) -> dict[int, int]:
-        """Make a shard of each group, and keep a place after them for each input that failed."""
+    def _regroup(self, panel: Roster, plan: Plan, n_terms: int) -> dict[int, int]:
+        """Make a shard of each group or bundle, and keep a place for each input that failed."""
         assert plan.group is not None
-        homes: dict[Any, dict[int, int]] = defaultdict(dict)
-        for at, count in self._counts.items():
-            for group, n_rows in count.levels[-1].items():
-                homes[group][at] = n_rows
-        refuse_many_groups(plan.group, len(homes))
-        groups, old = in_order(homes, plan.group.levels, plan.in_files), self._holdings
-        failed = [at for at in range(len(self.labels)) if at not in old]
-        self.labels = [*groups.values(), *(self.labels[at] for at in failed)]
-        panel.relabel(self.labels, {at: len(groups) + i for i, at in enumerate(failed)})
-        stash = next(iter(old.values())).stash
-        self._holdings = {
-            place: Holding([part for at in homes[group] for part in old[at].portions], stash, group)
-            for place, group in enumerate(groups)
+        seen = {at: count.levels[-1] for at, count in self._counts.items()}
+        refuse_many_groups(plan, len(keys := set().union(*seen.values())))
+        groups, old = in_order(keys, plan.group.levels, plan.in_files), self._holdings
+        index = pd.Index(list(groups), object, tupleize_cols=False)
+        sites = {
+            at: index.get_indexer(pd.Index(list(own), object, tupleize_cols=False))
+            for at, own in seen.items()
         }
-        return {place: sum(homes[group].values()) for place, group in enumerate(groups)}
+        n_rows = np.zeros(len(groups), np.intp)
+        for at, own in seen.items():
+            n_rows[sites[at]] += np.fromiter(own.values(), np.intp)
+        names, failed = (
+            list(groups.values()),
+            [at for at in range(len(self.labels)) if at not in old],
+        )
+        lost = [self.labels[at] for at in failed]
+        self.labels = [*names, *lost]
+        held, edges = list(groups), np.arange(len(groups) + 1)
+        if bundles := Bundles.of(held, n_rows, n_terms, plan.bundling):
+            self.bundles, names, edges = bundles, bundles.named(names), np.array(bundles.edges)
+            held = list(range(len(names)))
+        panel.relabel([*names, *lost], {at: len(names) + i for i, at in enumerate(failed)})
+        portions: list[list[Portion]] = [[] for _ in held]
+        for at, own in sites.items():
+            for place in np.unique(np.searchsorted(edges[1:], own, "right")):
+                portions[place] += old[at].portions
+        stash = next(iter(old.values())).stash
+        self._holdings = {at: Holding(portions[at], stash, one) for at, one in enumerate(held)}
+        return dict(enumerate(np.add.reduceat(n_rows, edges[:-1]).tolist()))

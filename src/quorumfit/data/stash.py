@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from quorumfit.contracts import Block
 from quorumfit.data.batches import Batch, Coded, Plan, Portion
+from quorumfit.data.bundles import MANY_SITES
 from quorumfit.data.schema import MAX_GROUPS
 from quorumfit.data.strays import StraysByColumn
 
@@ -68,11 +69,11 @@ class Stash:
 
     def count(self, portion: Portion, plan: Plan, group: Any) -> int:
         """Return the number of rows that `batches` yields."""
-        if portion.key not in self._counts:
+        if (portion.key, plan) not in self._counts:
             if plan.group is None and (known := portion.peek(plan)):
                 return known[0]
             return sum(map(len, self.batches(portion, plan, group)))
-        return self._counts[portion.key].get(group, 0)
+        return self._counts[portion.key, plan].get(group, 0)
 
     def sample(self, key: Hashable, draw: Callable[[], Block]) -> Block:
         """Return a sample, drawing it only if it is not held."""
@@ -94,8 +95,14 @@ class Stash:
         known = None if spill else portion.peek(plan)
         # Holding on to rows that must be dropped again would cost fresh memory in every round.
         whole = known is None or 8 * known[0] * len(plan.numbers) // (1 + known[1]) < self._row_room
+        is_counted = True
         try:
             for mixed in portion.batches(plan):
+                if group is None and plan.group and len(mixed.groups(plan).levels) > MANY_SITES:
+                    # They may yet be bundled, and so fine a division costs more than a reading.
+                    whole = is_counted = False
+                    yield mixed
+                    continue
                 for label, batch in mixed.by_group(plan):
                     kept = self._keep(batch, spill) if whole else None
                     whole = kept is not None
@@ -104,7 +111,8 @@ class Stash:
                     counts[label] += len(batch)
                     if group is None or group == label:
                         yield batch
-            self._counts[portion.key] = counts
+            if is_counted:
+                self._counts[portion.key, plan] = counts
             if whole and self._rows.setdefault((portion.key, plan), held) is held:
                 held = {}
         finally:

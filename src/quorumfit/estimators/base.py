@@ -1,6 +1,5 @@
 """What all estimators share: running the driver, and reporting on the shards."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from copy import copy
@@ -14,14 +13,15 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_random_state
 
-from quorumfit.contracts import Block, Floats, Layout, Model, Outcome, ParameterError, QuorumWarning
+from quorumfit.contracts import Block, Floats, Layout, Model, Outcome, ParameterError
 from quorumfit.data.encoding import Request, TargetKind
 from quorumfit.data.schema import Schema
-from quorumfit.data.source import is_dask, map_rows, open_source, rows_to_score
+from quorumfit.data.source import Source, is_dask, map_rows, open_source, rows_to_score
 from quorumfit.engines import open_engine
 from quorumfit.engines.blas import single_threaded_blas
 from quorumfit.engines.threads import ThreadEngine
 from quorumfit.estimators.roll import COLUMNS, roll_call, roll_notes
+from quorumfit.estimators.warning import warn
 from quorumfit.rounds.driver import fit_by_quorum
 from quorumfit.rounds.quorum import Quorum
 
@@ -42,6 +42,12 @@ class QuorumEstimator(BaseEstimator):
     def _model(self, schema: Schema, layout: Layout, n_shards: int, seed: int) -> Model[Any]:
         """Return the coordinator's side of a new fit."""
         raise NotImplementedError
+
+    def _with_roles(
+        self, schema: Schema, layout: Layout, source: Source, request: Request
+    ) -> Schema:
+        """Add any columns that predictions need beside the features."""
+        return schema
 
     def _check_size(self, layout: Layout, n_rows: int, is_weighted: bool) -> None:
         """Refuse, before the first round, a table whose shape alone rules out a fit."""
@@ -65,24 +71,33 @@ class QuorumEstimator(BaseEstimator):
         shards : array of shape (n_rows,) or column name, optional
             The node that holds each row. Without it the rows are dealt out at random.
         """
+        return self._fit_request(X, self._request(y, sample_weight, shards))
+
+    def _request(self, y: Any, sample_weight: Any, shards: Any) -> Request:
         self._check_parameters()
         seed = self._seed()
-        request = Request(y, sample_weight, shards, self._targets, self.n_shards, seed, self.engine)
+        return Request(y, sample_weight, shards, self._targets, self.n_shards, seed, self.engine)
+
+    def _fit_request(self, X: Any, request: Request) -> Self:
         source = open_source(X, request)
         with closing(open_engine(self.engine, is_dask(X))) as engine, single_threaded_blas():
             quorum = Quorum(engine, source.labels, self.timeout)
             schema, layout = source.open(quorum)
             quorum.verified |= engine.is_local
             quorum.in_process = isinstance(engine, ThreadEngine)
-            model = self._model(schema, layout, len(source.labels), seed)
+            schema = self._with_roles(schema, layout, source, request)
+            model = self._model(schema, layout, len(quorum.labels), request.seed)
             if quorum.n_rows:
-                self._check_size(layout, sum(quorum.n_rows.values()), sample_weight is not None)
+                self._check_size(layout, sum(quorum.n_rows.values()), request.weights is not None)
             outcome = fit_by_quorum(
                 model,
                 quorum,
                 refine=getattr(self, "refine", False),
                 with_mask=source.in_memory,
             )
+        if source.bundles and outcome.sites:  # A site that was never heard has only its size.
+            counts = outcome.sites.counts
+            counts[:, 0] = np.where(counts.any(axis=1), counts[:, 0], source.bundles.n_rows)
         self._forget()
         self._adopt_schema(schema)
         self._adopt(outcome.fit)
@@ -144,7 +159,7 @@ class QuorumEstimator(BaseEstimator):
         self, labels: list[Any], quorum: Quorum, outcome: Outcome[Any], notes: list[str]
     ) -> None:
         self._labels = labels
-        self._roll = roll_call(len(labels), quorum, outcome)
+        self._roll = roll_call(quorum, outcome)
         tallies = outcome.tallies.values()
         self.n_rows_ = sum(tally.n_rows for tally in tallies)
         self.n_missing_ = sum(tally.n_missing for tally in tallies)
@@ -153,21 +168,23 @@ class QuorumEstimator(BaseEstimator):
         self.bytes_sent_ = quorum.bytes_sent
         self.notes_ = [*notes, *roll_notes(labels, self._roll), *outcome.notes]
         for note in self.notes_:
-            warnings.warn(note, QuorumWarning, stacklevel=3)
+            warn(note)
 
     def _require_fit(self) -> None:
         if not hasattr(self, "schema_"):
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
 
-    def _map_rows(self, function: Callable[[Block], NDArray[Any]], X: Any, y: Any = None) -> Any:
+    def _map_rows(
+        self, function: Callable[[Block], NDArray[Any]], X: Any, y: Any = None, **beside: Any
+    ) -> Any:
         """Apply a picklable function of a block to any kind of input. Check the fit first."""
-        return map_rows(function, self.schema_, X, y, type(self).__name__)
+        return map_rows(function, self.schema_, X, y, type(self).__name__, **beside)
 
     def _rows_to_score(
-        self, function: Callable[[Block], Floats], X: Any, y: Any, weights: Any
+        self, function: Callable[[Block], Floats], X: Any, y: Any, weights: Any, **beside: Any
     ) -> tuple[Floats, Floats]:
         """Like `_map_rows`, but gather the complete rows' results, and their weights."""
-        return rows_to_score(function, self.schema_, X, y, type(self).__name__, weights)
+        return rows_to_score(function, self.schema_, X, y, type(self).__name__, weights, **beside)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -32,6 +32,17 @@ def shown_terms(schema: Schema, fit: Predictor) -> NDArray[np.intp]:
     return terms[fit.free[terms]]
 
 
+def tabled_terms(schema: Schema, fit: Predictor) -> NDArray[np.intp]:
+    """Return the terms of the summary: any intercept, and then those of `coef_`."""
+    return np.append(np.flatnonzero(fit.free[:1]), shown_terms(schema, fit))
+
+
+def term_owners(schema: Schema) -> list[str]:
+    """Name what each term belongs to, in the model's order: for a level, its column."""
+    levels = [str(column.name) for column in schema.categories for _ in column.levels]
+    return [INTERCEPT, *(str(column.name) for column in schema.numbers), *levels]
+
+
 def level_starts(schema: Schema) -> NDArray[np.intp]:
     """Return each category's first term."""
     counts = [len(column.levels) for column in schema.categories]
@@ -44,7 +55,7 @@ def term_table(schema: Schema, fit: Predictor, level: float, clustered: bool) ->
         raise ValueError(
             "Errors clustered by shard need a fit to at least two shards. Pass shards= to fit."
         )
-    terms = np.append(np.flatnonzero(fit.free[:1]), shown_terms(schema, fit))
+    terms = tabled_terms(schema, fit)
     names = np.array(term_names(schema), dtype=object)[terms].tolist()
     estimates, errors = fit.coefficients()[terms], fit.standard_errors(clustered)[terms]
     dof = fit.n_clusters - 1 if clustered else fit.dof

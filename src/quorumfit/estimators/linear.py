@@ -1,23 +1,41 @@
 """What the estimators of the generalised linear model share."""
 
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from quorumfit.contracts import Layout
-from quorumfit.data.encoding import layout_of
-from quorumfit.data.schema import Schema
-from quorumfit.estimators.coefficients import level_starts, shown_terms, term_names
+from quorumfit.contracts import Block, Ints, Layout, Outcome, TooFewRows
+from quorumfit.data.bundles import bundling
+from quorumfit.data.encoding import Request, layout_of
+from quorumfit.data.schema import Column, Schema
+from quorumfit.data.source import Source, is_files
+from quorumfit.estimators.coefficients import (
+    level_starts,
+    shown_terms,
+    tabled_terms,
+    term_names,
+    term_owners,
+    term_table,
+)
+from quorumfit.estimators.inference import Inference, WaldTest
 from quorumfit.estimators.streaming import StreamingEstimator
-from quorumfit.estimators.summary import Summary
+from quorumfit.estimators.summary import Summary, row_facts
+from quorumfit.estimators.warning import warn
 from quorumfit.models.glm.findings import degeneracies
 from quorumfit.models.glm.fit import GlmFit
 from quorumfit.models.glm.model import GlmModel
 from quorumfit.models.glm.pool import Pool
 from quorumfit.models.glm.pooling import GlmPooling
 from quorumfit.models.glm.problem import Settings
+from quorumfit.models.sampling import MOST_COPIES
+from quorumfit.rounds.quorum import Quorum
+
+_MANY_INCOMPLETE = 0.2  # of the rows
 
 
 class LinearEstimator(StreamingEstimator):
@@ -27,31 +45,217 @@ class LinearEstimator(StreamingEstimator):
     fit_intercept: bool
     max_outliers: float
     refine: bool
+    site_effects: bool
+    weight_kind: str
     _fit: GlmFit
 
     def _settings(self, schema: Schema) -> Settings:
         raise NotImplementedError
 
-    def summary(self, level: float = 0.95, clustered: bool = False) -> Summary:
+    def _title(self) -> str:
         raise NotImplementedError
 
-    def outlier_scores(self, X: Any, y: Any) -> Any:
+    def _facts(self) -> dict[str, str]:
+        raise NotImplementedError
+
+    def summary(self, level: float = 0.95, clustered: bool = False) -> Summary:
+        """Return the coefficients with standard errors, p-values and confidence limits.
+
+        The errors are sandwich estimates, which allow for unequal variances. With `clustered`
+        they also allow for shards that differ as wholes, and need a good number of shards. Each
+        factor is also tested as a whole. With several logits, terms are prefixed by their class.
+        """
+        self._require_fit()
+        facts, table = row_facts(self) | self._facts(), self._table(level, clustered)
+        if self.schema_.site:
+            effects = self._fit.site_effects[:, :-1]
+            facts["Site effects"] = f"from {effects.min():.3g} to {effects.max():.3g}"
+        facts["Intervals"] = f"{100 * level:g}%" + (", clustered by shard" if clustered else "")
+        tests = self._factor_tests(clustered)
+        for name, test in zip(tests.index, tests.itertuples(index=False), strict=True):
+            p_value = "< 1e-16" if test.p_value < 1e-16 else f"= {test.p_value:.2g}"
+            facts[f"Test of {name}"] = (
+                f"F({test.df:,}, {test.dof:,.0f}) = {test.statistic:.4g}, p {p_value}"
+            )
+        return Summary(self._title(), facts, table, self.notes_, tests)
+
+    def cov_params(self, clustered: bool = False) -> pd.DataFrame:
+        """Return the covariance of the estimates, labelled as in `summary`."""
+        inference = self._inference(clustered)
+        return pd.DataFrame(inference.covariance, inference.table.index, inference.table.index)
+
+    def wald_test(self, terms: Any, value: Any = 0.0, clustered: bool = False) -> WaldTest:
+        """Test whether some coefficients, or combinations of them, are all zero.
+
+        Parameters
+        ----------
+        terms : str, list of str, array of shape (n_contrasts, n_coefficients), dict or DataFrame
+            Names of terms, such as a factor, or of single coefficients. Or else contrasts, in the
+            order of `cov_params` with or without the intercept, or labelled by coefficient.
+        value : float or array, default=0
+            What to test against, in place of zero.
+        clustered : bool, default=False
+            As for `summary`.
+
+        Returns
+        -------
+        WaldTest
+            The F `statistic`, its `df` and `dof`, and the `p_value`.
+        """
+        return self._inference(clustered).test(terms, value)
+
+    def _prefixes(self) -> list[str]:
+        names = self._predictor_names()
+        return [f"{name}: " for name in names] if len(names) > 1 else [""]
+
+    def _table(self, level: float, clustered: bool) -> pd.DataFrame:
+        pairs = zip(self._prefixes(), self._fit.predictors, strict=True)
+        tables = [
+            term_table(self.schema_, one, level, clustered).add_prefix(prefix, axis=0)
+            for prefix, one in pairs
+        ]
+        return pd.concat(tables).rename_axis("term")
+
+    def _terms(self) -> dict[str, Ints]:
+        """Return each term's positions in the table: over all logits, and then for each."""
+        own = np.array(term_owners(self.schema_), object)[
+            tabled_terms(self.schema_, self._fit.predictors[0])
+        ]
+        owners = pd.Series(np.tile(own, len(self._fit.predictors)))
+        prefixed = np.repeat(np.array(self._prefixes(), object), len(own)) + owners
+        return {
+            **owners.groupby(owners, sort=False).indices,
+            **owners.groupby(prefixed, sort=False).indices,
+        }
+
+    def _inference(self, clustered: bool) -> Inference:
+        self._require_fit()
+        table, first = self._table(0.95, clustered), self._fit.predictors[0]
+        covariance = self._fit.covariance(tabled_terms(self.schema_, first), bool(clustered))
+        dof = first.n_clusters - 1 if clustered else first.dof
+        return Inference(table, covariance, self._terms(), dof, clustered)
+
+    def _factor_tests(self, clustered: bool) -> pd.DataFrame:
+        counts = Counter(
+            np.array(term_owners(self.schema_), object)[
+                tabled_terms(self.schema_, self._fit.predictors[0])
+            ]
+        )
+        prefixes = [""] if self._fit.joint_covariances else self._prefixes()
+        names = [prefix + name for prefix in prefixes for name, n in counts.items() if n > 1]
+        tests = (
+            dict(zip(names, map(self._inference(clustered).test, names), strict=True))
+            if names
+            else {}
+        )
+        tests = {name: test for name, test in tests.items() if test.df}
+        return pd.DataFrame(
+            list(tests.values()), pd.Index(list(tests), name="term"), list(WaldTest._fields)
+        )
+
+    def outlier_scores(self, X: Any, y: Any, **beside: Any) -> Any:
         """Return one score a row, above `cutoff_` for an outlier; NaN for an incomplete row.
 
         For a regression it is the size of the residual, in scales of the noise at that fitted
         value. For a classifier it is the chance that the label, or the most doubtful tag, is
         wrong. A row that lies far out in its features, and does not count, is above the cutoff.
+
+        It takes `shards` and `exposure` as `predict` does, and precisions as `sample_weight`.
         """
         self._require_fit()
-        return self._map_rows(self._fit.outlier_scores, X, y)
+        return self._map_rows(self._fit.outlier_scores, X, y, **beside)
 
-    def flag_outliers(self, X: Any, y: Any) -> Any:
-        """Flag the rows whose score is above `cutoff_`."""
-        return self.outlier_scores(X, y) > self.cutoff_
+    def flag_outliers(self, X: Any, y: Any, **beside: Any) -> Any:
+        """Flag the rows whose score is above `cutoff_`. It takes what `outlier_scores` takes."""
+        return self.outlier_scores(X, y, **beside) > self.cutoff_
 
     def conf_int(self, level: float = 0.95, clustered: bool = False) -> pd.DataFrame:
         """Return the `lower` and `upper` confidence limits of the intercept and coefficients."""
-        return self.summary(level, clustered).table[["lower", "upper"]]
+        self._require_fit()
+        return self._table(level, clustered)[["lower", "upper"]]
+
+    @property
+    def site_effects_(self) -> Any:
+        """Each site's level beyond the intercept: a Series, or with several logits a DataFrame."""
+        self._require_fit()
+        if self.schema_.site is None:
+            raise AttributeError("Only a fit with site_effects=True has site_effects_.")
+        effects, index = self._fit.site_effects[:, :-1].T, self.shards_.index
+        table = pd.DataFrame(effects, index[: len(effects)], self._predictor_names()).reindex(
+            index, fill_value=0.0
+        )
+        return table.squeeze(axis=1)
+
+    def _predictor_names(self) -> list[Any]:
+        return ["effect"]
+
+    def _request(self, y: Any, sample_weight: Any, shards: Any) -> Request:
+        request = super()._request(y, sample_weight, shards)
+        self._require("site_effects", self.site_effects in (True, False), "True or False")
+        kinds = ("frequency", "precision", "survey")
+        self._require(
+            "weight_kind", self.weight_kind in kinds, '"frequency", "precision" or "survey"'
+        )
+        for name in ("refine", "fit_intercept") if self.site_effects else ():
+            self._require(name, getattr(self, name), "True when there are site effects")
+        return request._replace(bundling=bundling(self.refine, self.site_effects))
+
+    def _with_roles(
+        self, schema: Schema, layout: Layout, source: Source, request: Request
+    ) -> Schema:
+        if not self.site_effects:
+            return schema
+        if layout.is_dealt:
+            raise ValueError(
+                "site_effects=True gives each shard its own level, but the rows name no shards. "
+                "Pass shards=, with each row's site, or a file for each site."
+            )
+        labels = source.labels[: layout.bundles[-1] if layout.bundles else None]
+        name = None if source.site_name is None else str(source.site_name)
+        return replace(schema, site=Column(name, "category", tuple(labels)))
+
+    def _map_rows(
+        self, function: Callable[[Block], Any], X: Any, y: Any = None, **beside: Any
+    ) -> Any:
+        self._check_beside(X, y, **beside)
+        return super()._map_rows(function, X, y, **beside)
+
+    def _rows_to_score(
+        self, function: Callable[[Block], Any], X: Any, y: Any, weights: Any, **beside: Any
+    ) -> Any:
+        self._check_beside(X, y, **beside)
+        return super()._rows_to_score(function, X, y, weights, **beside)
+
+    def _check_beside(self, X: Any, y: Any, shards: Any = None, sample_weight: Any = None) -> None:
+        """Warn if a model of sites is not told them, which is more often a slip than a wish."""
+        site = self.schema_.site
+        if site is None or shards is not None or isinstance(X, Block) or is_files(X):
+            return
+        if site.name is None or site.name not in getattr(X, "columns", ()):
+            message = "No sites were given, so each row has the typical site's level. Pass shards=."
+            warn(message)
+
+    def _report(
+        self, labels: list[Any], quorum: Quorum, outcome: Outcome[Any], notes: list[str]
+    ) -> None:
+        counts = np.array([(one.n_rows, one.n_missing) for one in outcome.tallies.values()])
+        is_much = counts[:, 1].sum() >= _MANY_INCOMPLETE * counts.sum()
+        if is_much or ((counts[:, 0] == 0) & (counts[:, 1] > 0)).any():
+            lost = "many rows" if is_much else "a whole shard"
+            advice = (
+                f"Gaps have cost {lost}. If they are in the features, fill them first: with "
+                "CellCleaner in a Pipeline, or with quorumfit clean."
+            )
+            outcome = replace(outcome, notes=[advice, *outcome.notes])
+        super()._report(labels, quorum, outcome, notes)
+
+    def _resume(self) -> Any:
+        if self.site_effects:
+            raise ValueError(
+                "partial_fit cannot fit site effects, which need each site's rows together. Pass "
+                "all the files to fit, or the site as a category column."
+            )
+        return super()._resume()
 
     def _model(self, schema: Schema, layout: Layout, n_shards: int, seed: int) -> GlmModel:
         return GlmModel(self._settings(schema), layout, term_names(schema), n_shards, seed)
@@ -62,6 +266,8 @@ class LinearEstimator(StreamingEstimator):
             "max_outliers": float(self.max_outliers),
             "fusion": self.fusion,
             "refine": bool(self.refine),
+            "site_effects": bool(self.site_effects),
+            "weight_kind": self.weight_kind,
         }
 
     def _has_penalty(self) -> bool:
@@ -98,3 +304,29 @@ class LinearEstimator(StreamingEstimator):
         for start, was, now in zip(level_starts(new), old.categories, new.categories, strict=True):
             positions += list(start + pd.Index(now.levels).get_indexer(was.levels))
         return pooled.widened(np.array(positions), len(term_names(new)))
+
+
+class NumericEstimator(LinearEstimator):
+    """A model of one number a row."""
+
+    _targets = "number"
+
+    def _common_settings(self) -> dict[str, Any]:
+        self._require("alpha", self._has_penalty(), "a number that is not negative")
+        return super()._common_settings() | {"alpha": float(self.alpha)}
+
+    def _check_size(self, layout: Layout, n_rows: int, is_weighted: bool) -> None:
+        """The model counts the complete rows, but only after squaring the number of columns."""
+        has_constant = bool(self.fit_intercept or layout.n_levels)
+        n_terms = has_constant + layout.n_numbers + sum(n - 1 for n in layout.n_levels)
+        if not self.alpha and n_rows * (MOST_COPIES if is_weighted else 1) < n_terms:
+            raise TooFewRows(
+                f"There are {n_terms:,} coefficients but fewer rows (n_samples={n_rows}), so no "
+                "fit is determined. Use fewer features, or a ridge penalty: alpha > 0."
+            )
+
+    def _adopt(self, fit: GlmFit) -> None:
+        super()._adopt(fit)
+        self.intercept_, self.coef_ = float(self.intercept_[0]), self.coef_[0]
+        self.intercept_stderr_, self.stderr_ = float(self.intercept_stderr_[0]), self.stderr_[0]
+        self.r_squared_ = fit.r_squared

@@ -14,10 +14,9 @@ from quorumfit.contracts import TooFewRows
 from quorumfit.data.encoding import check_weights, learn
 from quorumfit.data.frames import to_pandas
 from quorumfit.data.schema import Column, Schema
-from quorumfit.estimators.coefficients import term_names, term_table
+from quorumfit.estimators.coefficients import term_names
 from quorumfit.estimators.linear import LinearEstimator
 from quorumfit.estimators.streaming import ROWS_A_FEATURE, Batch
-from quorumfit.estimators.summary import Summary, row_facts
 from quorumfit.models.glm.fit import GlmFit
 from quorumfit.models.glm.labels import Classifier
 from quorumfit.models.glm.multinomial import label_family
@@ -47,7 +46,7 @@ class RobustLogisticRegression(ClassifierMixin, LinearEstimator):
         in the log odds would not explain the labels as well.
     max_outliers : float, default=0.5
         The largest share of a class's labels that may be wrong. Zero is the plain fit.
-    n_shards, fusion, refine, engine, timeout, random_state
+    site_effects, weight_kind, n_shards, fusion, refine, engine, timeout, random_state
         As for `RobustRegression`.
 
     Attributes
@@ -60,6 +59,8 @@ class RobustLogisticRegression(ClassifierMixin, LinearEstimator):
     coef_names_ : ndarray of shape (n_coefficients,)
     label_noise_ : ndarray of shape (n_classes,), or (n_tags, 2)
         The chance that a row of another class is given this label.
+    site_effects_ : Series, or a DataFrame with a column a logit
+        With `site_effects`, what each site adds to the log odds.
     cutoff_ : float
         0.5: a row is flagged when one of its labels is more likely wrong than right.
     outlier_mask_, shards_, notes_, n_rows_, n_missing_, n_outliers_, n_rounds_, bytes_sent_
@@ -77,6 +78,8 @@ class RobustLogisticRegression(ClassifierMixin, LinearEstimator):
         class_weight: Any = None,
         label_noise: bool | str = "auto",
         max_outliers: float = 0.5,
+        site_effects: bool = False,
+        weight_kind: str = "frequency",
         n_shards: int | str = "auto",
         fusion: str = "median",
         refine: bool = True,
@@ -89,6 +92,8 @@ class RobustLogisticRegression(ClassifierMixin, LinearEstimator):
         self.class_weight = class_weight
         self.label_noise = label_noise
         self.max_outliers = max_outliers
+        self.site_effects = site_effects
+        self.weight_kind = weight_kind
         self.n_shards = n_shards
         self.fusion = fusion
         self.refine = refine
@@ -159,53 +164,50 @@ class RobustLogisticRegression(ClassifierMixin, LinearEstimator):
         fewest = min((own == level).sum() for (_, own), t in pairs for level in t.levels)
         return fewest < ROWS_A_FEATURE * (table.shape[1] + 1) and len(table) < self._most_rows_held
 
-    def decision_function(self, X: Any) -> Any:
+    def decision_function(self, X: Any, shards: Any = None) -> Any:
         """Return the log odds of the second of two classes, or else a column a class or tag."""
-        return self._map_rows(self._classifier().decisions, X)
+        return self._map_rows(self._classifier().decisions, X, shards=shards)
 
-    def predict_proba(self, X: Any) -> Any:
+    def predict_proba(self, X: Any, shards: Any = None) -> Any:
         """Return the chance of each true class, or of each tag; NaN for an incomplete row."""
-        return self._map_rows(self._classifier().chances, X)
+        return self._map_rows(self._classifier().chances, X, shards=shards)
 
-    def predict_log_proba(self, X: Any) -> Any:
+    def predict_log_proba(self, X: Any, shards: Any = None) -> Any:
         """Return the logarithm of `predict_proba`."""
         with np.errstate(divide="ignore"):
-            return np.log(self.predict_proba(X))
+            return np.log(self.predict_proba(X, shards))
 
-    def predict(self, X: Any) -> Any:
+    def predict(self, X: Any, shards: Any = None) -> Any:
         """Return each row's likeliest class or tags; a missing value for an incomplete row."""
-        return self._map_rows(self._classifier().labels, X)
+        return self._map_rows(self._classifier().labels, X, shards=shards)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: Any, sample_weight: Any = None, shards: Any = None) -> float:
         """Return the share of the complete rows whose labels are all predicted.
 
         A class that the fit never saw counts as a miss.
         """
-        hits, weights = self._rows_to_score(self._classifier().hits, X, y, sample_weight)
+        hits, weights = self._rows_to_score(
+            self._classifier().hits, X, y, sample_weight, shards=shards
+        )
         return float(np.average(hits[:, 0], weights=weights))
 
-    def summary(self, level: float = 0.95, clustered: bool = False) -> Summary:
-        """Return the coefficients with sandwich standard errors, as `RobustRegression` does.
+    def _title(self) -> str:
+        return f"Robust classification of {', '.join(str(t.name) for t in self.schema_.targets)}"
 
-        With several logits, each term is prefixed by its class or tag.
-        """
-        self._require_fit()
-        targets = self.schema_.targets
-        names = [t.name for t in targets] if self._has_tags else self.classes_
-        tables = [term_table(self.schema_, fit, level, clustered) for fit in self._fit.predictors]
-        if len(tables) > 1:
-            pairs = zip(names, tables, strict=True)
-            tables = [table.add_prefix(f"{name}: ", axis=0) for name, table in pairs]
-        facts = row_facts(self) | {"Label noise": f"{self.label_noise_.mean():.1%}"}
-        if len(tables) == 1:
-            facts["Log odds of"] = f"{names[1]} against {names[0]}"
-        facts["Intervals"] = f"{100 * level:g}%" + (", clustered by shard" if clustered else "")
-        title = f"Robust classification of {', '.join(str(target.name) for target in targets)}"
-        return Summary(title, facts, pd.concat(tables).rename_axis("term"), self.notes_)
+    def _facts(self) -> dict[str, str]:
+        facts = {"Label noise": f"{self.label_noise_.mean():.1%}"}
+        if len(self._fit.predictors) == 1:
+            facts["Log odds of"] = f"{self.classes_[1]} against {self.classes_[0]}"
+        return facts
 
     @property
     def _has_tags(self) -> bool:
         return len(self.schema_.targets) > 1
+
+    def _predictor_names(self) -> list[Any]:
+        if len(self._fit.predictors) == 1:
+            return super()._predictor_names()
+        return [t.name for t in self.schema_.targets] if self._has_tags else list(self.classes_)
 
     def _classifier(self) -> Classifier:
         self._require_fit()

@@ -6,18 +6,15 @@ from typing import Any
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 
-from quorumfit.contracts import Layout, TooFewRows
 from quorumfit.data.schema import Schema
-from quorumfit.estimators.coefficients import term_table
-from quorumfit.estimators.linear import LinearEstimator
-from quorumfit.estimators.summary import Summary, check_level, format_number, row_facts
+from quorumfit.estimators.linear import NumericEstimator
+from quorumfit.estimators.summary import check_level, format_number
 from quorumfit.models.glm.fit import GlmFit
 from quorumfit.models.glm.gaussian import Gaussian
 from quorumfit.models.glm.problem import Settings
-from quorumfit.models.sampling import MOST_COPIES
 
 
-class RobustRegression(RegressorMixin, LinearEstimator):
+class RobustRegression(RegressorMixin, NumericEstimator):
     """Least squares on the rows that are not errors, though up to half of them are.
 
     Each shard proposes a high-breakdown fit, and all rows vote on the candidates. From the winner
@@ -35,6 +32,11 @@ class RobustRegression(RegressorMixin, LinearEstimator):
     trim : {"auto", "always"}, default="auto"
         "auto" trims a tail only on evidence that it is error. "always" takes the noise to be
         normal, and gives the classical MM estimate, as R's `lmrob` does.
+    site_effects : bool, default=False
+        Whether each shard has an intercept of its own. The slopes are then those within sites.
+    weight_kind : {"frequency", "precision", "survey"}, default="frequency"
+        What `sample_weight` is: a number of identical rows; one over the variance of the row's
+        noise; or the number of unsampled rows that it stands for.
     n_shards : int or "auto", default="auto"
         How many shards to deal the rows into when `fit` is given no `shards`.
     fusion : {"median", "mean"}, default="median"
@@ -61,6 +63,8 @@ class RobustRegression(RegressorMixin, LinearEstimator):
         fitted value.
     r_squared_ : float
         The share of the inliers' variance that the fit explains.
+    site_effects_ : Series
+        With `site_effects`, each site's level beyond `intercept_`, shrunk if the site is small.
     outlier_mask_ : ndarray of shape (n_rows,)
         One flag an input row, for data in memory.
     shards_ : DataFrame
@@ -70,8 +74,6 @@ class RobustRegression(RegressorMixin, LinearEstimator):
         What was left out or degenerate. Each note is also raised as a `QuorumWarning`.
     """
 
-    _targets = "number"
-
     def __init__(
         self,
         fit_intercept: bool = True,
@@ -79,6 +81,8 @@ class RobustRegression(RegressorMixin, LinearEstimator):
         *,
         max_outliers: float = 0.5,
         trim: str = "auto",
+        site_effects: bool = False,
+        weight_kind: str = "frequency",
         n_shards: int | str = "auto",
         fusion: str = "median",
         refine: bool = True,
@@ -90,6 +94,8 @@ class RobustRegression(RegressorMixin, LinearEstimator):
         self.alpha = alpha
         self.max_outliers = max_outliers
         self.trim = trim
+        self.site_effects = site_effects
+        self.weight_kind = weight_kind
         self.n_shards = n_shards
         self.fusion = fusion
         self.refine = refine
@@ -97,60 +103,40 @@ class RobustRegression(RegressorMixin, LinearEstimator):
         self.timeout = timeout
         self.random_state = random_state
 
-    def predict(self, X: Any) -> Any:
-        """Return one prediction a row; NaN for a row with a missing or infinite value."""
-        self._require_fit()
-        return self._map_rows(self._fit.means, X)
+    def predict(self, X: Any, shards: Any = None) -> Any:
+        """Return one prediction a row; NaN for a row with a missing or infinite value.
 
-    def predict_interval(self, X: Any, level: float = 0.95) -> Any:
+        With site effects, `shards` gives each row's site: by default the column that did in the
+        fit. A site that the fit never saw has the typical level.
+        """
+        self._require_fit()
+        return self._map_rows(self._fit.means, X, shards=shards)
+
+    def predict_interval(self, X: Any, level: float = 0.95, shards: Any = None) -> Any:
         """Return limits, of shape (n_rows, 2), that hold a new clean response with this chance.
 
         They follow the size and skew that the residuals have at that fitted value.
         """
         self._require_fit()
         check_level(level)
-        return self._map_rows(partial(self._fit.intervals, level), X)
+        return self._map_rows(partial(self._fit.intervals, level), X, shards=shards)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: Any, sample_weight: Any = None, shards: Any = None) -> float:
         """Return the ordinary R² of the complete rows, outliers included, as scikit-learn does."""
         self._require_fit()
-        pairs, weights = self._rows_to_score(self._fit.pairs, X, y, sample_weight)
+        pairs, weights = self._rows_to_score(self._fit.pairs, X, y, sample_weight, shards=shards)
         return float(r2_score(*pairs.T, sample_weight=weights))
 
-    def summary(self, level: float = 0.95, clustered: bool = False) -> Summary:
-        """Return the coefficients with standard errors, p-values and confidence limits.
+    def _title(self) -> str:
+        return f"Robust regression of {self.schema_.targets[0].name}"
 
-        The errors are sandwich estimates, which allow for unequal variances. With `clustered`
-        they also allow for shards that differ as wholes, and need a good number of shards.
-        """
-        self._require_fit()
-        facts = row_facts(self) | {
-            "Residual scale": format_number(self.scale_),
-            "Robust R²": f"{self.r_squared_:.4f}",
-            "Intervals": f"{100 * level:g}%" + (", clustered by shard" if clustered else ""),
-        }
-        table = term_table(self.schema_, self._fit.predictors[0], level, clustered)
-        title = f"Robust regression of {self.schema_.targets[0].name}"
-        return Summary(title, facts, table, self.notes_)
+    def _facts(self) -> dict[str, str]:
+        return {"Residual scale": format_number(self.scale_), "Robust R²": f"{self.r_squared_:.4f}"}
 
     def _settings(self, schema: Schema) -> Settings:
-        self._require("alpha", self._has_penalty(), "a number that is not negative")
         self._require("trim", self.trim in ("auto", "always"), '"auto" or "always"')
-        own = {"alpha": float(self.alpha), "always_trim": self.trim == "always"}
-        return Settings(Gaussian(), 1, **own, **self._common_settings())  # type: ignore[arg-type]
-
-    def _check_size(self, layout: Layout, n_rows: int, is_weighted: bool) -> None:
-        """The model counts the complete rows, but only after squaring the number of columns."""
-        has_constant = bool(self.fit_intercept or layout.n_levels)
-        n_terms = has_constant + layout.n_numbers + sum(n - 1 for n in layout.n_levels)
-        if not self.alpha and n_rows * (MOST_COPIES if is_weighted else 1) < n_terms:
-            raise TooFewRows(
-                f"There are {n_terms:,} coefficients but fewer rows (n_samples={n_rows}), so no "
-                "fit is determined. Use fewer features, or a ridge penalty: alpha > 0."
-            )
+        return Settings(Gaussian(), 1, always_trim=self.trim == "always", **self._common_settings())
 
     def _adopt(self, fit: GlmFit) -> None:
         super()._adopt(fit)
-        self.intercept_, self.coef_ = float(self.intercept_[0]), self.coef_[0]
-        self.intercept_stderr_, self.stderr_ = float(self.intercept_stderr_[0]), self.stderr_[0]
-        self.scale_, self.r_squared_ = fit.scale, fit.r_squared
+        self.scale_ = fit.scale

@@ -1,9 +1,12 @@
 """The table of shards, and what a user must be told about it."""
 
+from itertools import pairwise, repeat
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from quorumfit.contracts import Outcome
-from quorumfit.rounds.quorum import Quorum
+from quorumfit.rounds.quorum import Fault, Quorum
 
 
 class Entry(NamedTuple):
@@ -20,9 +23,28 @@ class Entry(NamedTuple):
 COLUMNS = list(Entry._fields)
 
 
-def roll_call(n_shards: int, quorum: Quorum, outcome: Outcome[Any]) -> list[Entry]:
-    """Say what became of each shard."""
-    return [_entry(shard, n_shards, quorum, outcome) for shard in range(n_shards)]
+def roll_call(quorum: Quorum, outcome: Outcome[Any]) -> list[Entry]:
+    """Say what became of each shard, or of each site if they were bundled."""
+    n_shards = len(quorum.labels)
+    roll = [_entry(shard, n_shards, quorum, outcome) for shard in range(n_shards)]
+    if (sites := outcome.sites) is None:
+        return roll
+    entries = []
+    for shard, (start, stop) in enumerate(pairwise(sites.edges)):
+        counts, recovery = sites.counts[start:stop], _recovery(quorum.faults.get(shard))
+        if shard not in outcome.tallies:
+            entries += [roll[shard]._replace(rows=n) for n in counts[:, 0].tolist()]
+            continue
+        shares = counts[:, 2] / np.where(counts[:, 0] > 0, counts[:, 0], np.nan)
+        entries += map(Entry, *counts.T.tolist(), shares.tolist(), repeat("ok"), repeat(recovery))
+    for site, reason in sites.rejected.items():
+        if entries[site].status == "ok":
+            entries[site] = entries[site]._replace(status="rejected", reason=reason)
+    return entries + roll[len(sites.edges) - 1 :]
+
+
+def _recovery(fault: Fault | None) -> str:
+    return f"recovered after: {fault.reason}" if fault else ""
 
 
 def _entry(shard: int, n_shards: int, quorum: Quorum, outcome: Outcome[Any]) -> Entry:
@@ -31,7 +53,7 @@ def _entry(shard: int, n_shards: int, quorum: Quorum, outcome: Outcome[Any]) -> 
         assert fault is not None
         return Entry(quorum.n_rows.get(shard, 0), 0, 0, float("nan"), fault.status, fault.reason)
     share = tally.n_outliers / tally.n_rows if tally.n_rows else float("nan")
-    status, reason = "ok", f"recovered after: {fault.reason}" if fault else ""
+    status, reason = "ok", _recovery(fault)
     if shard in outcome.rejected:
         status, reason = "rejected", outcome.rejected[shard]
     elif share > 0.5 and n_shards > 1:

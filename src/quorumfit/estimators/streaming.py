@@ -11,12 +11,13 @@ import pandas as pd
 from sklearn.base import clone
 
 from quorumfit.contracts import QuorumWarning, TooFewRows
-from quorumfit.data.encoding import check_weights
+from quorumfit.data.encoding import one_a_row
 from quorumfit.data.frames import as_table, to_pandas
 from quorumfit.data.schema import Column, Schema
 from quorumfit.engines.blas import single_threaded_blas
 from quorumfit.estimators.base import QuorumEstimator
 from quorumfit.estimators.roll import Entry, roll_notes
+from quorumfit.estimators.warning import warn
 from quorumfit.models.robust.stream import Group, Pooling, Stream
 
 #: `shards_` lists this many of the latest batches.
@@ -24,8 +25,9 @@ _MAX_LISTED = 1_000
 #: `notes_` keeps this many of the latest notes on the batches' cells.
 _MAX_NOTES = 10
 ROWS_A_FEATURE = 10
+_MEASURES = ("sample_weight", "exposure")
 
-Batch = tuple[Any, Any, Any]
+Batch = tuple[Any, ...]  # a table, its targets, its weights, and any exposures
 
 
 @dataclass
@@ -102,8 +104,11 @@ class StreamingEstimator(QuorumEstimator):
         ones have made up the number. After `fit`, the earlier rows count as one batch.
         `shards_` lists the latest 1,000 batches.
         """
+        return self._learn_batch(X, y, sample_weight)
+
+    def _learn_batch(self, X: Any, *roles: Any) -> Self:
         history = self._resume()
-        rows = _joined(history.held, self._aligned(X, y, sample_weight), self._most_rows_held)
+        rows = _joined(history.held, self._aligned(X, *roles), self._most_rows_held)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", QuorumWarning)
@@ -134,12 +139,12 @@ class StreamingEstimator(QuorumEstimator):
             return _History().including(self, self._reduced(), self._pooling(self.schema_))
         return _History()
 
-    def _aligned(self, X: Any, y: Any, weights: Any) -> Batch:
+    def _aligned(self, X: Any, *roles: Any) -> Batch:
         """Return a batch whose columns are those of the earlier ones, in their order."""
         table = as_table(X)
         if isinstance(table, pd.DataFrame):
-            names = [role for role in (y, weights) if isinstance(role, str)]
-            y, weights = (table[role] if isinstance(role, str) else role for role in (y, weights))
+            names = [role for role in roles if isinstance(role, str)]
+            roles = tuple(table[role] if isinstance(role, str) else role for role in roles)
             table = table.drop(columns=names)
             if hasattr(self, "feature_names_in_"):
                 absent = [name for name in self.feature_names_in_ if name not in table.columns]
@@ -151,7 +156,7 @@ class StreamingEstimator(QuorumEstimator):
                 f"X has {table.shape[1]} features, but {type(self).__name__} is expecting "
                 f"{self.n_features_in_} features as input."
             )
-        return table, y, weights
+        return table, *roles
 
     def _widened(self, history: _History, batch: Schema) -> tuple[Schema, _History]:
         old = getattr(self, "schema_", batch)
@@ -171,11 +176,11 @@ class StreamingEstimator(QuorumEstimator):
         self.n_rounds_, self.bytes_sent_ = batch.n_rounds_, batch.bytes_sent_
         self.notes_ = [*history.notes, *roll_notes(self._labels, self._roll), *self._degeneracies()]
         for note in batch._input_notes:
-            warnings.warn(note, QuorumWarning, stacklevel=3)
+            warn(note)
         if self._roll[-1].status == "rejected":
             # One fixed text, so that Python shows it once and not for every batch.
             message = "A batch disagrees with most batches so far, and is left out: see shards_."
-            warnings.warn(message, QuorumWarning, stacklevel=3)
+            warn(message)
 
 
 def _union(old: Column, new: Column) -> Column:
@@ -192,13 +197,22 @@ def _joined(held: Batch | None, batch: Batch, most: int) -> Batch:
     parts = [batch] if held is None else [held, batch]
     if held is None and len(batch[0]) >= most:
         return batch
-    tables, targets, weights = zip(*parts, strict=True)
+    tables, targets, *measures = zip(*parts, strict=True)
+
+    def filled(pieces: Sequence[Any], role: str) -> Any:
+        if all(one is None for one in pieces):
+            return None
+        pairs = zip(pieces, tables, strict=True)
+        return _stacked(
+            [one_a_row(1 if one is None else one, len(rows), role) for one, rows in pairs]
+        )
+
     y = None if batch[1] is None else _stacked(targets)
-    if all(weight is None for weight in weights):
-        return _stacked(tables), y, None
-    pairs = zip(weights, tables, strict=True)
-    filled = [check_weights(1 if weight is None else weight, len(rows)) for weight, rows in pairs]
-    return _stacked(tables), y, _stacked(filled)
+    return (
+        _stacked(tables),
+        y,
+        *(filled(own, role) for own, role in zip(measures, _MEASURES, strict=False)),
+    )
 
 
 def _stacked(parts: Sequence[Any]) -> Any:

@@ -23,6 +23,7 @@ class Summary:
     facts: Mapping[str, str]
     table: pd.DataFrame
     notes: Sequence[str]
+    tests: pd.DataFrame | None = None  # of each term that has several coefficients
 
     def formatted(self) -> pd.DataFrame:
         """Return the table with its numbers as text."""

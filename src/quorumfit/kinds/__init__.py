@@ -9,10 +9,11 @@ from quorumfit.kinds.base import Kind
 from quorumfit.kinds.cells import Cells
 from quorumfit.kinds.classification import Classification
 from quorumfit.kinds.covariance import Covariance
+from quorumfit.kinds.glm import Glm
 from quorumfit.kinds.pca import PCA
 from quorumfit.kinds.regression import Regression
 
-KINDS: tuple[type[Kind], ...] = (Regression, PCA, Covariance, Classification, Cells)
+KINDS: tuple[type[Kind], ...] = (Regression, Glm, PCA, Covariance, Classification, Cells)
 
 
 def kind_of(model: Any) -> Kind:

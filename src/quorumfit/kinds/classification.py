@@ -90,6 +90,7 @@ class Classification(Linear):
             "target": self.target_names if self._has_tags else self.target_names[0],
             "classes": self._outcomes,
             **(logits[0] if len(logits) == 1 else by_logit),
+            **self._shared_keys(summary),
             "label_noise": model.label_noise_,
             "label_noise_option": {True: "yes", False: "no"}.get(setting, setting),
             "label_noise_found": bool(model.label_noise_.any()),

@@ -42,6 +42,13 @@ class Linear(Kind):
             cells[self.plain_name.lower()] = list(map(format_number, self._coefficients_of(plain)))
         return Estimates(cells)
 
+    def _shared_keys(self, summary: Summary) -> dict[str, Any]:
+        """Return the part of `--json` that is alike for all linear models."""
+        keys = {"tests": {} if summary.tests is None else summary.tests.to_dict("index")}
+        if self.model.schema_.site:
+            keys["site_effects"] = self.model.site_effects_.to_dict()
+        return keys
+
     def _leverage(self, usual: Block) -> Measure:
         """Measure the numeric features by the covariance of those usual rows that lie near."""
         n_rows, n_numbers = usual.numbers.shape

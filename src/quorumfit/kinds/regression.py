@@ -17,10 +17,11 @@ class Regression(Linear):
     estimator = "RobustRegression"
     plain_name = "Least squares"
     own_plots = ("residuals",)
+    family = "gaussian"  # in the record
 
     @classmethod
     def suits(cls, record: Any) -> bool:
-        return isinstance(record.fit.responses[0].noise, Residuals)
+        return getattr(record.fit.responses[0].noise, "family", None) == cls.family
 
     @property
     def _noise(self) -> Residuals:
@@ -98,6 +99,7 @@ class Regression(Linear):
         return {
             "target": self.target_names[0],
             **keys_by_term(self.model.intercept_, summary.table),
+            **self._shared_keys(summary),
             "scale": self.fit.scale,
             "r_squared": self.fit.r_squared,
             "cutoff": self._noise.cutoff,

@@ -74,7 +74,9 @@ class LinearSuspects:
         with np.errstate(all="ignore"):
             reach = np.fmax(np.sqrt(self._model.n_rows_ * squares[1:] / squares[0]), _ABSURD)
         limits = fit.leverage.cell_cutoffs if fit.leverage else np.inf
-        return np.where(np.isfinite(limits), limits, reach)
+        return np.where(
+            np.isfinite(limits), limits, np.inf if fit.site_variances is not None else reach
+        )
 
     def _beside_others(self, z: Floats, scores: Floats) -> Floats:
         """In a row that lies far out in its features together, blame the cell that adds most."""

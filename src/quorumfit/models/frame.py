@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -26,13 +27,17 @@ class Chunk:
     targets: Floats
     weights: Floats
     leverage: Floats  # squared distance of the numbers from their centre, in scales
+    sites: NDArray[np.int32] | None = None
+    offsets: Floats | None = None  # added to the linear predictor: the logarithms of exposures
+    precisions: Floats | None = None  # by which each row's noise has a smaller variance
 
     def take(self, rows: Any) -> "Chunk":
-        if not isinstance(rows, slice):
-            rows = rows.nonzero()[0] if rows.dtype == bool else rows
-            # For whole rows, `take` is several times as fast as indexing.
-            return Chunk(*(cells.take(rows, axis=0) for cells in vars(self).values()))
-        return Chunk(*(cells[rows] for cells in vars(self).values()))
+        parts = {name: cells for name, cells in vars(self).items() if cells is not None}
+        if isinstance(rows, slice):
+            return Chunk(**{name: cells[rows] for name, cells in parts.items()})
+        rows = rows.nonzero()[0] if rows.dtype == bool else rows
+        # For whole rows, `take` is several times as fast as indexing.
+        return Chunk(**{name: cells.take(rows, axis=0) for name, cells in parts.items()})
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,7 @@ class Frame:
     target_center: Floats
     target_scale: Floats
     centered: bool = True  # False leaves the origin where it is, for fits without an intercept
+    precision_unit: float = 0.0  # if positive, the weights are precisions, and this one counts as 1
 
     @classmethod
     @lru_cache(maxsize=4)
@@ -78,17 +84,24 @@ class Frame:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def chunks(self, shard: Shard) -> Iterator[Chunk]:
-        """Yield all of a shard's rows, in order. Each chunk's `z` overwrites the last one's."""
-        return self.split(shard.blocks())
+        """Yield all of a shard's rows, in order. Each chunk's `z` overwrites the last one's.
 
-    def split(self, blocks: Iterable[Block]) -> Iterator[Chunk]:
+        A bundle's chunks hold whole sites.
+        """
+        return self.split(shard.blocks(), by_site=True)
+
+    def split(self, blocks: Iterable[Block], by_site: bool = False) -> Iterator[Chunk]:
         """Like `chunks`, for the rows of some blocks."""
         # Wide rows still come in hundreds, or BLAS has too little to work with.
         size = max(CHUNK_CELLS // (len(self.center) + 6), 256)
         room = np.empty((0, 0))  # The allocator would often map fresh pages for each chunk.
         for block in blocks:
-            for start in range(0, len(block.rows), size):
-                rows = block.rows[start : start + size]
+            starts: Any = range(0, len(block.rows), size)
+            if by_site and block.sites is not None and len(starts) > 1:
+                sites = block.sites[block.rows]
+                starts = np.unique(np.searchsorted(sites, sites[::size]))
+            for start, stop in pairwise([*starts, len(block.rows)]):
+                rows = block.rows[start:stop]
                 if len(room) < len(rows):
                     room = np.empty((len(rows), 1 + len(self.center)))
                 yield self.present(block, rows, room[: len(rows)])
@@ -102,9 +115,14 @@ class Frame:
             targets=np.empty((n_rows, block.targets.shape[1])),
             weights=np.empty(n_rows),
             leverage=np.empty(n_rows),
+            sites=None if block.sites is None else block.sites[rows],
+            offsets=None if block.exposures is None else log_exposures(block.exposures[rows]),
         )
         rows, (for_numbers, for_targets) = _frozen(rows), self._maps
         standardize(_frozen(block.numbers), rows, *for_numbers, chunk.z, chunk.leverage)
+        if chunk.offsets is not None:
+            is_missing = np.isnan(chunk.offsets)
+            chunk.leverage[is_missing], chunk.offsets[is_missing] = np.nan, 0
         gather_sides(
             rows,
             _frozen(np.ascontiguousarray(block.codes)),
@@ -116,7 +134,17 @@ class Frame:
             chunk.weights,
             chunk.leverage,
         )
+        if self.precision_unit and block.weights is not None:
+            counts = chunk.weights > 0
+            precisions = np.where(counts, chunk.weights / self.precision_unit, 1)
+            return replace(chunk, weights=counts.astype(np.float64), precisions=precisions)
         return chunk
+
+
+def log_exposures(exposures: Floats) -> Floats:
+    """Return NaN for an exposure that is not positive, which leaves its row incomplete."""
+    is_usable = (exposures > 0) & (exposures < np.inf)
+    return np.log(exposures, out=np.full(len(exposures), np.nan), where=is_usable)
 
 
 def _frozen(array: NDArray[Any]) -> NDArray[Any]:

@@ -1,6 +1,6 @@
 """The sample of complete, equally weighted rows on which a shard surveys, proposes and votes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from quorumfit.contracts import Answers, Block, Floats, Layout, Shard
 from quorumfit.models.frame import Chunk, Frame
+from quorumfit.models.runs import Runs
 from quorumfit.models.screens import require
 
 _MAX_WIDENING = 256
@@ -32,19 +33,28 @@ class Sampler:
     layout: Layout
     size: int
     seed: int
+    within_sites: bool = False  # `draw` measures the numbers from their site's medians
+    precision_unit: float = 0.0  # as in `Frame`
+
+    @property
+    def raw_frame(self) -> Frame:
+        frame = Frame.identity(self.layout.n_numbers, self.layout.n_targets)
+        return replace(frame, precision_unit=self.precision_unit) if self.precision_unit else frame
 
     def draw(self, shard: Shard, frame: Frame) -> tuple[Chunk, float]:
         """Return the sample, and its density: the shard's usable weight per row that it holds."""
         _, chunk, picks, density = self._draw(shard, frame)
-        return chunk if picks is None else chunk.take(picks), density
+        chunk = chunk if picks is None else chunk.take(picks)
+        if self.within_sites and len(chunk.z):
+            Runs(chunk).center(chunk)
+        return chunk, density
 
     def draw_raw(self, shard: Shard) -> tuple[Floats, float, float]:
         """Like `draw`, but return the numbers and targets side by side, in the user's units.
 
         The last value is the weight of one row.
         """
-        frame = Frame.identity(self.layout.n_numbers, self.layout.n_targets)
-        block, chunk, picks, density = self._draw(shard, frame)
+        block, chunk, picks, density = self._draw(shard, self.raw_frame)
         rows = block.rows if picks is None else block.rows[picks]
         cells: Any = np.concatenate([block.numbers[rows], block.targets[rows]], axis=1)
         return cells, density, 1.0 if picks is None else row_weight(chunk.weights)

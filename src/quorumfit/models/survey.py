@@ -30,6 +30,7 @@ class Sketch:
     gaps: Floats  # in a tied column, the typical distance of its other values; else 0
     density: float
     row_weight: float
+    origin: Floats  # from which the quantiles are measured
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,12 @@ class Survey:
 
     def __call__(self, shard: Shard) -> Sketch:
         cells, density, row_weight = self.sampler.draw_raw(shard)
+        origin, numbers = np.zeros(cells.shape[1]), slice(self.sampler.layout.n_numbers)
+        if self.sampler.within_sites and len(cells):
+            origin[numbers] = np.median(cells[:, numbers], axis=0)
+            cells[:, numbers] = self.sampler.draw(shard, self.sampler.raw_frame)[0].z[:, 1:]
         cells.sort(axis=0)
-        return Sketch(sketch(cells, self._count), _gaps(cells), density, row_weight)
+        return Sketch(sketch(cells, self._count), _gaps(cells), density, row_weight, origin)
 
     def screen(self, answer: Sketch, n_rows: int | None) -> None:
         layout, quantiles = self.sampler.layout, answer.quantiles
@@ -55,6 +60,7 @@ class Survey:
         self.sampler.screen(answer.density)
         require_finite(quantiles, (min(len(quantiles), self._count), n_columns), "survey")
         require_finite(answer.gaps, (n_columns,), "survey")
+        require_finite(answer.origin, (n_columns,), "survey")
         require((quantiles[1:] >= quantiles[:-1]).all(), "its quantiles are out of order")
         require((answer.gaps >= 0).all(), "its survey has a negative spread")
         require(0 < answer.row_weight < np.inf, "its rows have no weight")
@@ -69,20 +75,29 @@ class Survey:
                 "of zero. Look for a column that is empty, and leave it out."
             )
         heard = [sketches.values[j] for j in np.flatnonzero(weights)]
+        origin = weighted_median(np.array([one.origin for one in heard]), weights[weights > 0])
         values, weights = pooled_sketches([one.quantiles for one in heard], weights[weights > 0])
         center = weighted_median(values, weights)
         with np.errstate(over="ignore"):
             scale = _deviation(values - center, weights) / NORMAL_MAD
-        rounding = _ROUNDING * np.abs(center) + _TINY
+        rounding = _ROUNDING * np.abs(center + origin) + _TINY
         tied = scale <= rounding
         if tied.any():
             # A dummy is as far from the centre when it is 1 as an ordinary row is on any column.
             steps = [one.gaps[tied] for one in heard]
             steps += [np.abs(middle(one.quantiles[:, tied]) - center[tied]) for one in heard]
             found = _quantile_above(np.array(steps), rounding[tied], 0.5)
-            scale[tied] = np.where(found > 0, found, np.maximum(np.abs(center[tied]), 1))
-        q = self.sampler.layout.n_numbers
-        return Frame(center[:q], scale[:q], tied[:q], center[q:], scale[q:], centered)
+            scale[tied] = np.where(found > 0, found, np.maximum(np.abs(center + origin)[tied], 1))
+        q, center = self.sampler.layout.n_numbers, center + origin
+        return Frame(
+            center[:q],
+            scale[:q],
+            tied[:q],
+            center[q:],
+            scale[q:],
+            centered,
+            self.sampler.precision_unit,
+        )
 
 
 def _deviation(offsets: Floats, weights: Floats) -> Floats:

@@ -63,3 +63,22 @@ def solve(root: Floats, order: NDArray[np.intp], right: Floats, answer: Floats) 
             value -= row[b] * rest[b]
         work[a] = value / root[a, a] if root[a, a] > 0 else 0.0
         answer[order[a]] = work[a]
+
+
+@kernel()
+def solve_each(
+    grams: Floats,
+    ridge: Floats,
+    rounding: Floats,
+    order: NDArray[np.intp],
+    rights: Floats,
+    answers: Floats,
+    ranks: Floats,
+) -> None:
+    """Factor and solve a stack of systems. `rounding` is the floor of each, per row behind it."""
+    root, floor = np.zeros((len(order), len(order))), np.empty(len(rounding))
+    for at in range(len(grams)):
+        for term in range(len(floor)):
+            floor[term] = (grams[at, 0, 0] + ridge[0]) * rounding[term]
+        ranks[at] = factor(grams[at], ridge, floor, order, root)
+        solve(root, order, rights[at], answers[at])

@@ -18,7 +18,9 @@ from quorumfit.plots.rows import runs
 __all__ = ["outlier_map", "outlier_share", "residuals", "scores", "scree", "shard_estimates"]
 
 
-def outlier_map(model: Any, X: Any, y: Any = None, *, shards: Any = None, ax: Any = None) -> Any:
+def outlier_map(
+    model: Any, X: Any, y: Any = None, *, shards: Any = None, exposure: Any = None, ax: Any = None
+) -> Any:
     """Plot how far out each row lies against how badly it fits, with the cutoffs.
 
     For regression and classification, the features' robust distance against the outlier score.
@@ -26,18 +28,23 @@ def outlier_map(model: Any, X: Any, y: Any = None, *, shards: Any = None, ax: An
     against its robust distance.
     """
     kind_of(model)
-    rows = runs(model, X, y, shards=shards)
+    rows = runs(model, X, y, shards=shards, exposure=exposure)
     return _draw(charts.outlier_map(model, digest(model, rows)), ax)
 
 
-def residuals(model: Any, X: Any, y: Any = None, *, shards: Any = None, ax: Any = None) -> Any:
+def residuals(
+    model: Any, X: Any, y: Any = None, *, shards: Any = None, exposure: Any = None, ax: Any = None
+) -> Any:
     """Plot a regression's outlier scores, with their residuals' signs, against its fitted values.
 
     A score is the residual in scales of the noise at that fitted value. A row that lies far out
     in its features, and does not count, is drawn past the cutoff.
     """
     _require(model, "residuals", "RobustRegression")
-    return _draw(charts.residuals(model, digest(model, runs(model, X, y, shards=shards))), ax)
+    return _draw(
+        charts.residuals(model, digest(model, runs(model, X, y, shards=shards, exposure=exposure))),
+        ax,
+    )
 
 
 def shard_estimates(model: Any, *, ax: Any = None) -> Any:

@@ -68,12 +68,32 @@ def runs(
     weights: Any = None,
     shards: Any = None,
     original: bool = False,
+    exposure: Any = None,
 ) -> Iterator[Run]:
     """Yield the rows in order, a bounded number at a time, but not files that the fit lost."""
     X, y, weights = roles(model.schema_, X, y, weights)
+    shards, exposure = beside(model.schema_, X, shards, exposure)
     if isinstance(X, Files):
-        return _file_runs(model, X, y, weights, shards or X.shard_by, original)
-    return _memory_runs(model, X, y, weights, values_of(shards, X))
+        return _file_runs(model, X, y, weights, shards, original, exposure)
+    return _memory_runs(model, X, y, weights, shards, exposure)
+
+
+def beside(schema: Schema, X: Any, shards: Any, exposure: Any) -> tuple[Any, Any]:
+    """Like `roles`, for the shards and the exposures. By default they are those of the fit."""
+    in_files = isinstance(X, Files)
+    if shards is None:
+        shards = (X.shard_by if in_files else None) or (schema.site and schema.site.name)
+    if exposure is None and schema.exposure:
+        exposure = schema.exposure.name
+    for name, given, column in (
+        ("shards", shards, schema.site),
+        ("exposure", exposure, schema.exposure),
+    ):
+        if column and given is None and not (in_files and name == "shards"):
+            raise ValueError(
+                f"This model's outliers depend on the {name} of its fit. Pass {name}=."
+            )
+    return (shards, exposure) if in_files else (values_of(shards, X), values_of(exposure, X))
 
 
 def lost_shards(model: Any) -> set[str]:
@@ -87,16 +107,20 @@ def in_rejected_shards(model: Any) -> Flags:
     return np.append(rejected_whole(model.shards_), False)
 
 
-def _memory_runs(model: Any, table: Any, y: Any, weights: Any, shards: Any) -> Iterator[Run]:
+def _memory_runs(
+    model: Any, table: Any, y: Any, weights: Any, shards: Any, exposure: Any
+) -> Iterator[Run]:
     schema, weights = model.schema_, check_weights(weights, len(table))
     y, shards = _sliceable(y, "y", len(table)), _sliceable(shards, "shards", len(table))
+    exposure = _sliceable(exposure, "exposure", len(table))
     size, known = max(_PIECE_CELLS // (len(schema.features) + 6), 1), model.shards_.index
     for start in range(0, len(table), size):
         some = slice(start, start + size)
-        *parts, labels = (
+        parts = [
             cells if cells is None else getattr(cells, "iloc", cells)[some]
-            for cells in (table, y, weights, shards)
-        )
+            for cells in (table, y, weights, shards, exposure)
+        ]
+        labels = parts[3]
         found = (
             UNKNOWN if labels is None else known.get_indexer(pd.Index(labels, tupleize_cols=False))
         )
@@ -113,7 +137,7 @@ def _sliceable(cells: Any, name: str, n_rows: int) -> Any:
 
 
 def _file_runs(
-    model: Any, files: Files, y: Any, weight: Any, group: Any, original: bool
+    model: Any, files: Files, y: Any, weight: Any, group: Any, original: bool, exposure: Any
 ) -> Iterator[Run]:
     lost, known = lost_shards(model), model.shards_.index
     # The weights and the shards are read as further features, and then taken off.
@@ -124,7 +148,9 @@ def _file_runs(
         if label in lost:
             continue
         try:
-            for rows in files.read_rows(schema, y, original=original, paths=[path]):
+            for rows in files.read_rows(
+                schema, y, original=original, paths=[path], shards=group, exposure=exposure
+            ):
                 block = rows.block
                 if weight:
                     block = replace(

@@ -4,6 +4,7 @@ The t terms are 1, the p standardised numbers, and every level of every category
 w = 1 + p of them are the numeric terms.
 """
 
+from dataclasses import replace
 from typing import Literal, Self
 
 import numpy as np
@@ -19,13 +20,11 @@ from quorumfit.models.glm.gaussian import Gaussian
 from quorumfit.models.glm.multinomial import label_family
 from quorumfit.models.glm.predictor import Predictor
 from quorumfit.models.glm.problem import Ties
+from quorumfit.models.glm.tweedie import Tweedie
 from quorumfit.models.glm.weighting import LabelWeighting, ResidualWeighting
 from quorumfit.models.robust.leverage import Limits
 from quorumfit.models.robust.residuals import NORMAL_SCORES, VarianceFunction
 from quorumfit.records.parts import Array, Count, Record, Scaling, require
-
-#: The families of a numeric target, by their names in a record.
-_FAMILIES = {"gaussian": Gaussian}
 
 
 class Coefficients(Record, frozen=True):
@@ -72,7 +71,7 @@ class Coefficients(Record, frozen=True):
 class Residuals(Record, frozen=True, tag="residuals"):
     """The noise of a numeric target, in standardised units."""
 
-    family: Literal["gaussian"]
+    family: Literal["gaussian", "tweedie"]
     fitted: Array  # the knots of the variance function
     scales: Array  # of the noise at each knot
     cutoff: float  # in those scales
@@ -80,12 +79,13 @@ class Residuals(Record, frozen=True, tag="residuals"):
     tuning: float | None = None  # of Tukey's biweight, if the fit trimmed with it
     atoms: Array | None = None  # values that many targets share, such as 0 or a cap
     log_scale_ratios: Array | None = None  # by term, where some levels are far noisier
+    power: float = 0.0  # of the mean, to which the variance of a Tweedie family is proportional
+    quantum: float = 0.0  # its least target that is not zero
 
     @classmethod
     def of(cls, family: Family, weighting: ResidualWeighting) -> Self:
-        (name,) = (name for name, known in _FAMILIES.items() if type(family) is known)
         return cls(
-            family=name,  # type: ignore[arg-type]
+            family="tweedie" if isinstance(family, Tweedie) else "gaussian",
             fitted=weighting.variance.fitted,
             scales=weighting.variance.scales,
             cutoff=weighting.cutoff,
@@ -93,6 +93,7 @@ class Residuals(Record, frozen=True, tag="residuals"):
             tuning=weighting.tuning if weighting.tuning < np.inf else None,
             atoms=weighting.ties.atoms if len(weighting.ties.atoms) else None,
             log_scale_ratios=weighting.log_ratios,
+            **vars(family),
         )
 
     def restored(self) -> tuple[Family, ResidualWeighting, Array]:
@@ -105,10 +106,13 @@ class Residuals(Record, frozen=True, tag="residuals"):
             ties=Ties(np.empty(0) if self.atoms is None else self.atoms, 0.0, 0.0),
             log_ratios=self.log_scale_ratios,
         )
-        return _FAMILIES[self.family](), weighting, np.empty(0)
+        family = Tweedie(self.power, self.quantum) if self.family == "tweedie" else Gaussian()
+        return family, weighting, np.empty(0)
 
     def check(self, target: Column, t: int) -> None:
         require(not target.levels, "its target has classes, but its noise is of numbers")
+        is_tweedie = 1 <= self.power <= 2 and 0 < self.quantum < np.inf
+        require(is_tweedie == (self.family == "tweedie"), "its power does not suit its family")
         knots, n_atoms = (max(self.fitted.size, 1),), 0 if self.atoms is None else self.atoms.size
         self.require_shapes(fitted=knots, scales=knots, atoms=(n_atoms,), log_scale_ratios=(t,))
 
@@ -146,6 +150,7 @@ class Response(Record, frozen=True):
     information: Array  # Fisher's, of the flattened coefficients, without the ridge
     ridge: Array  # on each term
     noise: Residuals | Labels
+    site_levels: Array | None = None  # a row for each of `coefficients`, and a column for each site
 
     @classmethod
     def of(cls, estimate: Estimate, information: Array, ridge: Array) -> Self:
@@ -155,18 +160,25 @@ class Response(Record, frozen=True):
             if isinstance(weighting, LabelWeighting)
             else Residuals.of(estimate.family, weighting)
         )
-        return cls(estimate.thetas, estimate.slope_errors, information, ridge, noise)
+        return cls(
+            estimate.thetas, estimate.slope_errors, information, ridge, noise, estimate.site_levels
+        )
 
     def restored(self, column: int) -> Estimate:
         family, weighting, extras = self.noise.restored()
         parameters = np.append(self.coefficients, extras)
-        return Estimate(column, family, parameters, weighting, self.slope_root)
+        return Estimate(column, family, parameters, weighting, self.slope_root, self.site_levels)
 
-    def check(self, target: Column, w: int, t: int) -> None:
+    def check(self, target: Column, w: int, t: int, n_sites: int) -> None:
         self.noise.check(target, t)
+        require((self.site_levels is None) == (n_sites == 0), "its sites' levels are out of place")
         k, rank = max(len(target.levels) - 1, 1), self.slope_root.shape[-1]
         self.require_shapes(
-            coefficients=(k, t), slope_root=(w, rank), information=(k * t, k * t), ridge=(t,)
+            coefficients=(k, t),
+            slope_root=(w, rank),
+            information=(k * t, k * t),
+            ridge=(t,),
+            site_levels=(k, n_sites),
         )
 
 
@@ -254,6 +266,9 @@ class LinearRecord(Record, frozen=True, tag="linear"):
     shard_estimates: Array  # each shard's own `estimate` of each predictor, or NaN
     leverage: Leverage | None = None  # without it, no row lies far out
     quantiles: Quantiles | None = None  # without them, the noise is normal
+    site_variances: Array | None = None  # of each site's standardised level, then of a new site's
+    joint_covariances: tuple[Array, ...] = ()  # of all classes' coefficients: by rows, by shards
+    has_precisions: bool = False  # a row's weight divides the variance of its noise
 
     @classmethod
     def of(cls, fit: GlmFit) -> Self:
@@ -267,10 +282,14 @@ class LinearRecord(Record, frozen=True, tag="linear"):
             shard_estimates=fit.shard_thetas,
             leverage=Leverage.of(fit.limits),
             quantiles=Quantiles(shape.fitted, NORMAL_SCORES, shape.quantiles) if shape else None,
+            site_variances=fit.site_variances,
+            joint_covariances=fit.joint_covariances,
+            has_precisions=bool(fit.frame.precision_unit),
         )
 
     def restored(self, schema: Schema) -> GlmFit:
         layout, frame, leverage = layout_of(schema), self.scaling.restored(), self.leverage
+        frame = replace(frame, precision_unit=float(self.has_precisions))
         return GlmFit(
             layout=layout,
             frame=frame,
@@ -283,6 +302,8 @@ class LinearRecord(Record, frozen=True, tag="linear"):
             r_squared=self.r_squared,
             noise_shape=self.quantiles.restored() if self.quantiles else None,
             shard_thetas=self.shard_estimates,
+            site_variances=self.site_variances,
+            joint_covariances=self.joint_covariances,
         )
 
     def check(self, schema: Schema, n_shards: int) -> None:
@@ -291,10 +312,17 @@ class LinearRecord(Record, frozen=True, tag="linear"):
         self._check_targets(schema)
         w = 1 + len(schema.numbers)
         t = w + sum(len(column.levels) for column in schema.categories)
+        n_sites = len(schema.site.levels) if schema.site else 0
+        require((self.site_variances is None) == (n_sites == 0), "its sites are out of place")
+        self.require_shapes(site_variances=(n_sites + 1,))
         for predictor in self.predictors:
             predictor.check(t)
         for response, target in zip(self.responses, schema.targets, strict=True):
-            response.check(target, w, t)
+            response.check(target, w, t, n_sites)
+        size = self.responses[0].coefficients.size
+        shapes = [(size, size), (size, size) if self.predictors[0].n_clusters > 1 else (0, 0)]
+        joint = [one.shape for one in self.joint_covariances if one.dtype == np.float64]
+        require(joint == shapes or not self.joint_covariances, "its covariances are out of place")
         n_estimates = min(len(self.shard_estimates), n_shards)
         self.require_shapes(shard_estimates=(n_estimates, len(self.predictors), t))
         if self.leverage:

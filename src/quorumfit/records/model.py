@@ -28,6 +28,11 @@ class Variables(Record, frozen=True):
     features: list[Variable]
     targets: list[Variable]
     named: bool  # input is matched by name, and not by position
+    #: With site effects, the first so many shards are the sites, which this column may have named.
+    n_sites: Count = 0
+    site: str | None = None
+    has_exposure: bool = False
+    exposure: str | None = None
 
     @classmethod
     def of(cls, schema: Schema) -> Self:
@@ -35,14 +40,19 @@ class Variables(Record, frozen=True):
             [Variable(c.name, c.kind, list(c.levels)) for c in columns]  # type: ignore[arg-type]
             for columns in (schema.features, schema.targets)
         )
-        return cls(features, targets, schema.named)
+        site, exposure = schema.site or Column(None), schema.exposure or Column(None)
+        beside: Any = len(site.levels), site.name, schema.exposure is not None, exposure.name
+        return cls(features, targets, schema.named, *beside)
 
-    def restored(self) -> Schema:
+    def restored(self, shards: list["Shard"]) -> Schema:
         features, targets = (
             tuple(Column(c.name, c.kind, tuple(c.levels)) for c in columns)
             for columns in (self.features, self.targets)
         )
-        return Schema(features, targets, self.named)
+        sites = tuple(shard.label for shard in shards[: self.n_sites])
+        site = Column(self.site, "category", sites) if sites else None
+        exposure = Column(self.exposure) if self.has_exposure else None
+        return Schema(features, targets, self.named, site, exposure)
 
     def check(self) -> None:
         require(self.features, "it has no features")
@@ -111,7 +121,7 @@ class ModelRecord(Record, frozen=True):
 
     def restored(self, estimator: type) -> Any:
         """Return the fitted estimator. A record from outside must have passed `check`."""
-        model, schema = estimator(**self.parameters, engine=None), self.schema.restored()
+        model, schema = estimator(**self.parameters, engine=None), self.schema.restored(self.shards)
         model._check_parameters()
         model._adopt_schema(schema)
         with np.errstate(all="ignore"):
@@ -127,4 +137,4 @@ class ModelRecord(Record, frozen=True):
         """Refuse a record that contradicts itself."""
         require(self.shards and self.counts.n_rows, "it has no shard or no row")
         self.schema.check()
-        self.fit.check(self.schema.restored(), len(self.shards))
+        self.fit.check(self.schema.restored(self.shards), len(self.shards))

@@ -13,7 +13,7 @@ from quorumfit.kinds.words import shortened
 from quorumfit.outputs import Location, check_outputs, replacing
 from quorumfit.plots import charts
 from quorumfit.plots.digest import digest
-from quorumfit.plots.rows import roles, runs
+from quorumfit.plots.rows import beside, roles, runs
 from quorumfit.report.cell_tables import bad_cells, cell_map
 from quorumfit.report.excerpts import MAX_COLUMNS, excerpt
 from quorumfit.report.findings import findings
@@ -30,6 +30,7 @@ def write_report(
     sample_weight: Any = None,
     shards: Any = None,
     *,
+    exposure: Any = None,
     summary: Summary | None = None,
 ) -> None:
     """Write the findings, the plots, the estimates, the shards and the bad cells as HTML.
@@ -40,7 +41,7 @@ def write_report(
     ----------
     model : a fitted estimator
     path : str or Path
-    X, y, sample_weight, shards
+    X, y, sample_weight, shards, exposure
         What the model was fitted on: arrays, a DataFrame or files. A DataFrame or file that holds
         the target under its name needs no y.
     summary : Summary, optional
@@ -49,9 +50,13 @@ def write_report(
     kind = kind_of(model)
     data = roles(model.schema_, X, y, sample_weight)
     check_outputs([path], data[0].paths if isinstance(data[0], Files) else ())
-    rows = digest(model, runs(model, *data, shards), with_cells=True)
+    rows = digest(model, runs(model, *data, shards, exposure=exposure), with_cells=True)
     try:
-        plain = fit_plain(model, *data) if kind.plain_name else None
+        plain = (
+            fit_plain(model, *data, *beside(model.schema_, data[0], shards, exposure))
+            if kind.plain_name
+            else None
+        )
     except (QuorumError, ValueError) as error:  # Wild values can defeat it, which is a finding.
         plain = error
     summary = summary or model.summary()

@@ -47,7 +47,7 @@ class Quorum:
         self.in_process = False  # True when no machine or network stands between us and a shard
         self.view: Callable[[Any], Any] | None = None  # makes a `Shard` of what was seated
         self._engine = engine
-        self._labels = labels
+        self.labels = labels
         self._timeout = timeout
         self._shards: dict[int, Any] = {}
         self._strikes: Counter[int] = Counter()
@@ -57,7 +57,7 @@ class Quorum:
         self.n_rows = n_rows or {}
 
     def relabel(self, labels: list[Any], moved: Mapping[int, int]) -> None:
-        self._labels = labels
+        self.labels = labels
         self.faults = {new: self.faults[old] for old, new in moved.items()}
         self._strikes.clear()
 
@@ -73,7 +73,7 @@ class Quorum:
         good = sorted(key for key in replies if replies[key].status == "ok")
         for key, reply in replies.items():
             self._book(key, reply, stage)
-        if 2 * len(good) <= len(self._labels):
+        if 2 * len(good) <= len(self.labels):
             raise self._no_majority(replies, len(good), stage)
         n_rows = np.array([self.n_rows.get(key, 0) for key in good], dtype=np.float64)
         return Answers(good, [replies[key].answer for key in good], n_rows, self.verified)
@@ -85,7 +85,7 @@ class Quorum:
         replies = self._engine.map(task, shards, self._timeout, self._ticker(stage, shards))
         self.bytes_sent += len(shards) * payload_bytes(question)
         # A lone shard of our own cannot lie, and any fault of its arithmetic reaches the audit.
-        is_screened = not self.in_process or len(self._labels) > 1 or stage == "audit"
+        is_screened = not self.in_process or len(self.labels) > 1 or stage == "audit"
         for key, reply in replies.items():
             if reply.status == "ok":
                 try:
@@ -129,11 +129,11 @@ class Quorum:
         common = len({type(error) for error in errors}) == 1 and errors[0]
         if common and not isinstance(common, BadReply | QuorumError):
             return common
-        causes = [f"  {self._labels[key]}: {fault.reason}" for key, fault in self.faults.items()]
+        causes = [f"  {self.labels[key]}: {fault.reason}" for key, fault in self.faults.items()]
         if len(causes) > _MOST_CAUSES:
             causes[_MOST_CAUSES:] = [f"  and {len(causes) - _MOST_CAUSES:,} more"]
         return QuorumError(
-            f"Only {n_good} of {len(self._labels)} shards gave a usable reply in the {stage} "
+            f"Only {n_good} of {len(self.labels)} shards gave a usable reply in the {stage} "
             "round, and a fit needs a majority. Mend or remove these:\n" + "\n".join(causes)
         )
 

@@ -31,7 +31,7 @@ def save(model: Any, path: Location) -> None:
 
     Parameters
     ----------
-    model : RobustRegression, RobustPCA, RobustCovariance, RobustLogisticRegression or CellCleaner
+    model : any of the `Robust…` estimators, or a CellCleaner
         Its `engine`, its `outlier_mask_` and the messages of shards' errors are not saved.
     path : str or Path
         By custom it ends in `.qf`.

@@ -10,7 +10,7 @@ import numpy as np
 
 from quorumfit.contracts import Flags, Floats, Ints
 from quorumfit.models.frame import Chunk
-from quorumfit.models.glm.estimate import ERRORS, Estimate, Judged, some
+from quorumfit.models.glm.estimate import ERRORS, Estimate, Judged
 from quorumfit.models.glm.multinomial import NoisyLabels, label_family
 from quorumfit.models.glm.weighting import ResidualWeighting
 from quorumfit.models.robust.leverage import FarRows
@@ -39,29 +39,34 @@ class Evidence:
 
     scores: Floats  # (5, n_groups), outwards
     variances: Floats  # (5, n_groups)
-    signs: Floats  # (2, n_groups): the rows whose predictor falls for lying far out, and rises
+    #: (3, n_groups): the rows whose predictor falls for lying far out; rises; and misses widely
+    counts: Floats
     totals: Floats  # (n_statistics, n_groups): the family's
 
     def __add__(self, other: "Evidence") -> "Evidence":
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
         return Evidence(*(a + b for a, b in pairs))
 
-    def admits(self, n_wild: int, is_normal: bool) -> Flags:
+    def admits(self, n_wild: int, is_normal: bool, has_normal_noise: bool) -> Flags:
         """Flag the groups that the near rows do not contradict.
 
         The first `n_wild` lie past so wide a gap that they must also be seen to follow. Another
         group that lies to one side may be a second population, to which a straight line cannot be
-        extended, unless the features are otherwise `is_normal`.
+        extended, unless features and noise are otherwise normal. Among features that are, a group
+        that follows only on average, while most of its rows miss, is not real either.
         """
         unmoved, *others = self.scores / np.sqrt(self.variances + 0.1) / _SIGNIFICANT
         agrees, roughly = ((least > -1) & (most < 1) for least, most in (others[:2], others[2:]))
         follows = (np.abs(unmoved) > 1) & (np.abs(self.scores[0]) > self.variances[0])
-        is_one_sided = self.signs.max(axis=0) > _ONE_SIDED * self.signs.sum(axis=0)
+        n_rows = self.counts[:2].sum(axis=0)
+        is_one_sided = self.counts[:2].max(axis=0) > _ONE_SIDED * n_rows
         is_wild = np.arange(len(follows)) < n_wild
         passes = np.where(
-            is_wild, agrees & follows, agrees | (roughly & is_one_sided & (not is_normal))
+            is_wild,
+            agrees & follows,
+            agrees | (roughly & is_one_sided & (not (is_normal and has_normal_noise))),
         )
-        return passes & self.signs.any(axis=0)
+        return passes & (n_rows > 2 * self.counts[2] * is_normal)
 
 
 class EvidenceSum:
@@ -82,12 +87,12 @@ class EvidenceSum:
         is_settled = entering is None and self._n_weighed[far.groups].min() >= _ENOUGH
         if is_settled and isinstance(self._estimate.weighting, ResidualWeighting):
             return rows
-        totals = by_group(self._estimate.family.statistics(judged.rows.y[far.rows]))
+        totals = by_group(judged.rows.take(far.rows).statistics())
         if is_settled and self.total is not None:  # A class's rows must still all be counted.
             self.total = replace(self.total, totals=self.total.totals + totals)
             return rows
-        scores, variances, signs = _row_evidence(self._estimate, judged, chunk, far)
-        own = Evidence(by_group(scores), by_group(variances), by_group(signs), totals)
+        scores, variances, counts = _row_evidence(self._estimate, judged, chunk, far)
+        own = Evidence(by_group(scores), by_group(variances), by_group(counts), totals)
         self.total = own if self.total is None else self.total + own
         self._n_weighed += np.bincount(far.groups, minlength=self._n_groups)
         if entering is None:
@@ -98,38 +103,49 @@ class EvidenceSum:
 def _row_evidence(
     estimate: Estimate, judged: Judged, chunk: Chunk, far: FarRows
 ) -> tuple[Floats, Floats, Floats]:
-    """Return each far row's share of the scores, variances and signs of `Evidence`."""
+    """Return each far row's share of the scores, variances and counts of `Evidence`."""
     family, weighting, shifts = estimate.family, estimate.weighting, estimate.shifts(far.outward)
+    there = judged.rows.take(far.rows)
     base, doubt = (
-        some(judged.rows, far.rows).moved(-shifts),
+        there.moved(-shifts),
         estimate.margins(chunk, far.rows, far.mean),
     )
     if isinstance(family, NoisyLabels):  # Its score is not monotone, so any group would agree.
-        family = label_family(family.n_classes)
+        base = replace(base, family=label_family(family.n_classes))
     lengths = np.sqrt(np.square(shifts).sum(axis=0))
     outwards = np.where(lengths > 0, shifts / np.maximum(lengths, 1e-300), 1.0)
-    distances, scales = [np.zeros(len(lengths))], weighting.scales(base)
+    distances, scales = (
+        [np.zeros(len(lengths))],
+        weighting.predictor_scales(base, weighting.scales(base)),
+    )
     for tolerance in (_NEGLIGIBLE, weighting.tolerance):
         distances.append(np.minimum(_LEAST_GAIN * lengths, lengths - doubt - tolerance * scales))
         distances.append(np.maximum(_MOST_GAIN * lengths, lengths + doubt + tolerance * scales))
+    misses = weighting.outlyingness(there, judged.scales[far.rows])
     # All distances go in one call, since a small shard's time is that of its calls.
     shape, each = (
         (len(distances), len(lengths)),
         np.arange(len(distances) * len(lengths)) % len(lengths),
     )
     outwards = outwards.take(each, axis=1)
-    moved = some(base, each).moved(np.concatenate(distances) * outwards)
-    likelihood = family.likelihood(moved.y, moved.eta, moved.extras)
-    along = (likelihood.scores[: len(outwards)] * outwards).sum(axis=0)
-    information = np.sum(
-        [likelihood.curvature(d, d) * u**2 for d, u in enumerate(outwards)], axis=0
-    )
+    moved = base.take(each).moved(np.concatenate(distances) * outwards)
+    if estimate.is_numeric:  # As scores, a few rows of a vast mean would speak for all.
+        along, information = (
+            moved.residuals / weighting.scales(moved) * outwards[0],
+            np.ones(len(each)),
+        )
+    else:
+        likelihood = moved.likelihood
+        along = (likelihood.scores[: len(outwards)] * outwards).sum(axis=0)
+        information = np.sum(
+            [likelihood.curvature(d, d) * u**2 for d, u in enumerate(outwards)], axis=0
+        )
     bound = np.maximum(ERRORS * np.sqrt(information), 1)
-    scores = np.minimum(np.maximum(along / weighting.scales(moved), -bound), bound)
+    scores = np.minimum(np.maximum(along, -bound), bound)
     return (
         scores.reshape(shape),
         information.reshape(shape),
-        np.array([shifts[0] < 0, shifts[0] >= 0]),
+        np.array([shifts[0] < 0, shifts[0] >= 0, misses > weighting.tolerance + doubt / scales]),
     )
 
 

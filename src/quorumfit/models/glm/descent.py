@@ -15,16 +15,15 @@ from quorumfit.models.glm.estimate import Estimate
 from quorumfit.models.glm.newton import NormalEquations
 from quorumfit.models.glm.prior import relaxed
 from quorumfit.models.glm.problem import Problem
+from quorumfit.models.glm.sites.verdicts import Sites
 from quorumfit.models.glm.sums import Sums
 from quorumfit.models.glm.target import Sizes, Target, Trial
 from quorumfit.models.glm.tuning import Tuner, rows_moved
-from quorumfit.models.glm.verdicts import judge_labels, judge_residuals
+from quorumfit.models.glm.verdicts import MOST_REJECTIONS, judge_labels, judge_residuals
 from quorumfit.models.glm.weighting import LabelWeighting, ResidualWeighting
 from quorumfit.models.robust.residuals import strata_of
 from quorumfit.numerics.quantiles import pooled_sketches
 
-#: A shard that is rejected this many times stays so, or one on the border could flip for ever.
-_MOST_REJECTIONS = 4
 #: A weighting is replaced only if that moves the fit by this many standard errors. The bar doubles
 #: with each replacement, so the objective is soon fixed for good.
 _WORTH_RETUNING = 0.03
@@ -56,6 +55,7 @@ class Descent:
             for one in estimates
         ]
         self.kept = np.ones(n_shards, dtype=bool)
+        self.sites = Sites(problem, n_shards)
         self._age = np.full(n_shards, np.inf)  # rounds since each shard's last usable reply
         self._n_rejections, self._n_retunings = np.zeros(n_shards), 0
         self.size = self.remaining = np.inf  # of the last step and the next, in standard errors
@@ -99,7 +99,8 @@ class Descent:
 
     def advance(self, sizes: Sizes) -> None:
         """Judge the shards, then step and retune."""
-        before = self.kept
+        before, settings = self.kept, self._problem.settings
+        moved = self.sites.judge(self.targets) if settings.max_outliers and settings.refine else 0.0
         if self._tests_shards:
             self._judge(sizes)
         steps = [self._step(target, sizes) for target in self.targets]
@@ -107,15 +108,19 @@ class Descent:
         self.remaining = max(steps) + max(self._retune(target, sizes) for target in self.targets)
         if (self.kept != before).any():
             self.remaining = max(self.remaining, self.size)
+        if moved:  # Bundles leave out sites only from the next round on.
+            self.size, self.remaining = self.size + moved, self.remaining + moved
+            self.wants_information = True
 
     def _judge(self, sizes: Sizes) -> None:
         if self._problem.settings.is_numeric:
-            kept = judge_residuals(self.targets[0], sizes, self.heard, self.kept)
+            kept = judge_residuals(self._problem, self.targets[0], sizes, self.heard, self.kept)
         else:
-            kept = judge_labels(self.targets, sizes, self.heard, self.kept)
+            kept = judge_labels(self._problem, self.targets, sizes, self.heard, self.kept)
+        kept[self.sites.rejected_shards] = False
         self._n_rejections += self.kept & ~kept & self.heard
-        if (kept & self.heard & (self._n_rejections < _MOST_REJECTIONS)).any():
-            kept = kept & (self._n_rejections < _MOST_REJECTIONS)
+        if (kept & self.heard & (self._n_rejections < MOST_REJECTIONS)).any():
+            kept = kept & (self._n_rejections < MOST_REJECTIONS)
         kept = np.where(self.heard, kept, self.kept)
         self.kept = kept if (kept & self.heard).any() else np.ones(len(kept), dtype=bool)
 
@@ -126,9 +131,16 @@ class Descent:
         shares = target.quadratics.shares(self.kept, sizes.to_whole)
         score, information = target.quadratics.pooled(shares)
         # A doubted row costs what one on the border of doubt does.
-        objective, total, weight, slope, variances = target.pooled(
+        objective, total, weight, slope, variances, pearson = target.pooled(
             lambda s: np.array(
-                [s.loss + s.doubted_loss, s.weight + s.n_doubted, s.weight, s.slope, s.variances]
+                [
+                    s.loss + s.doubted_loss,
+                    s.weight + s.n_doubted,
+                    s.weight,
+                    s.slope,
+                    s.variances,
+                    s.pearson,
+                ]
             ),
             shares * self.kept,
         ).tolist()
@@ -142,6 +154,8 @@ class Descent:
         equations, most_noise = target.equations, self._most_noise(target, shares)
         step, target.factor = equations.step(parameters, score, information, most_noise)
         dispersion = variances / weight if variances else 1.0
+        if pearson and not family.is_quadratic:  # The variance function leaves out the zeros.
+            dispersion = min(dispersion, max(pearson / weight, 1e-3 * dispersion))
         squares = max(float(step @ (information + equations.penalty) @ step), 0) * sizes.fraction
         previous, is_reweighted = target.size, slope != weight
         target.size = np.sqrt(squares / dispersion / max(target.factor.rank, 1))
@@ -150,7 +164,8 @@ class Descent:
             step, target.size = step * stretch, target.size * stretch
         if problem.settings.screens_leverage:
             errors = equations.slope_errors(target.factor) * np.sqrt(dispersion / sizes.fraction)
-            errors = np.hstack([errors, equations.unseen(target.factor, information)])
+            if not problem.settings.site_effects:  # Those absorb what is constant within sites.
+                errors = np.hstack([errors, equations.unseen(target.factor, information)])
             target.estimate = replace(estimate, slope_errors=errors)
         move, rate = self._length(estimate, equations.in_frame(step)), 0.0
         if not family.is_quadratic:
@@ -159,7 +174,7 @@ class Descent:
                 max(_LONGEST_STEP, self._length(estimate, parameters)) / max(move, 1e-300), 1
             )
         if is_reweighted or not family.is_quadratic:
-            target.drift += move / np.sqrt(dispersion)
+            target.drift += move / np.sqrt(dispersion if family.is_quadratic else 1)
         self.wants_information |= target.drift > _STALE
         if is_reweighted or family.n_extras:  # These converge only linearly.
             rate = max(rate, min(target.size / previous, 1.0) if 0 < previous < np.inf else 0.3)

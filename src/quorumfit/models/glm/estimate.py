@@ -9,7 +9,8 @@ from quorumfit.contracts import Floats, Ints
 from quorumfit.models.design import Design
 from quorumfit.models.frame import Chunk
 from quorumfit.models.glm.family import Family
-from quorumfit.models.glm.weighting import ResidualWeighting, Rows, Weighting
+from quorumfit.models.glm.rows import Rows
+from quorumfit.models.glm.weighting import ResidualWeighting, Weighting
 from quorumfit.models.robust.leverage import FarRows
 
 #: A prediction is uncertain by this many of its standard errors.
@@ -36,6 +37,7 @@ class Estimate:
     parameters: Floats
     weighting: Weighting
     slope_errors: Floats  # (1 + n_numbers, any): a root of the slopes' covariance
+    site_levels: Floats | None = None  # (n_predictors, n_sites), once a fit is finished
 
     @property
     def thetas(self) -> Floats:
@@ -47,14 +49,28 @@ class Estimate:
         return self.parameters[len(self.parameters) - self.family.n_extras :]
 
     @property
+    def is_numeric(self) -> bool:
+        return isinstance(self.weighting, ResidualWeighting)
+
+    @property
     def is_trimmed(self) -> bool:
         """Whether rows have the biweight's weights, so that ψ′ differs from them."""
         return isinstance(self.weighting, ResidualWeighting) and self.weighting.tuning < np.inf
 
     def rows(self, design: Design, chunk: Chunk) -> Rows:
         eta, ratios = design.matvec(chunk, self.thetas), self.weighting.level_ratios(design, chunk)
+        if chunk.offsets is not None:
+            eta += chunk.offsets
+        if self.site_levels is not None and chunk.sites is not None:
+            eta += self.site_levels[:, chunk.sites] * (chunk.sites >= 0)
         return Rows(
-            self.family, chunk.targets[:, self.column :], eta, self.extras, chunk.leverage, ratios
+            self.family,
+            chunk.targets[:, self.column :],
+            eta,
+            self.extras,
+            chunk.leverage,
+            ratios,
+            chunk.precisions,
         )
 
     def shifts(self, outward: Floats) -> Floats:
@@ -67,22 +83,21 @@ class Estimate:
         errors -= mean @ self.slope_errors
         return ERRORS * np.sqrt(np.einsum("ij,ij->i", errors, errors))
 
-    def judge(self, design: Design, chunk: Chunk, far: FarRows, is_normal: bool) -> Judged:
+    def judge(self, rows: Rows, chunk: Chunk, far: FarRows, is_normal: bool) -> Judged:
         """Decide which far cells are real: those whose targets follow them out.
 
         A cell past its limit must prove that. One in a long tail need only not be disproved, and
         has the benefit of any doubt about the slopes, unless the features `is_normal` but for it.
         """
-        rows, weighting = self.rows(design, chunk), self.weighting
-        left_out, excess = far.rows, far.excess
+        weighting, left_out, excess = self.weighting, far.rows, far.excess
         allowed = scales = weighting.scales(rows)
         if len(far.rows):
-            there = some(rows, far.rows)
+            there = rows.take(far.rows)
             unproven = ~weighting.proves(there, there.moved(-self.shifts(far.outward)))
             left_out, excess = left_out[unproven], excess[unproven]
         n_unproven = len(left_out)
         if len(far.tail_rows) and (is_normal or weighting.judges_long_tails):
-            there = some(rows, far.tail_rows)
+            there = rows.take(far.tail_rows)
             margins = self.margins(chunk, far.tail_rows, far.mean)
             doubts = weighting.doubts(
                 there, there.moved(-self.shifts(far.tail_outward)), margins * (not is_normal)
@@ -99,15 +114,3 @@ class Estimate:
             least = self.weighting.cutoff * (2 - 1 / np.maximum(judged.excess, 1.001))
             scores[rows] = np.maximum(scores[rows], least)
         return scores
-
-
-def some(rows: Rows, chosen: Ints) -> Rows:
-    ratios = None if rows.ratios is None else rows.ratios[chosen]
-    return Rows(
-        rows.family,
-        rows.y.take(chosen, axis=0),
-        rows.eta.take(chosen, axis=1),
-        rows.extras,
-        rows.leverage[chosen],
-        ratios,
-    )

@@ -6,19 +6,32 @@ import numpy as np
 
 from quorumfit.contracts import Flags, Floats, Ints, Tally
 from quorumfit.models.glm.fit import GlmFit
-from quorumfit.models.glm.weighting import ResidualWeighting
+from quorumfit.models.glm.tweedie import Tweedie
 
 #: A difference between two fits is worth a mention from this many scales.
 _NOTICEABLE = 0.3
 #: A simple account of a shard's own fit must leave less than this share of its difference.
 _UNEXPLAINED = 0.25
+OTHER_COEFFICIENTS = "its rows favour other coefficients"
+
+
+def mostly_outliers(n_outliers: int, n_rows: int) -> str:
+    return f"{n_outliers / n_rows:.0%} of its rows are outliers"
+
+
+def shift_in_words(fit: GlmFit, offset: float) -> str:
+    """Describe a site whose predictor is higher than the others' by this much."""
+    if isinstance(fit.estimates[0].family, Tweedie):
+        return f"its target is {np.exp(min(offset, 100)):.3g} times the others'"
+    subject = "its target is" if fit.estimates[0].is_numeric else "its log odds are"
+    return f"{subject} {abs(offset):.3g} {'above' if offset > 0 else 'below'} the others'"
 
 
 class Profiles:
     """The mean products of the terms on each shard, by which differences of fit are weighed."""
 
-    def __init__(self, shards: Ints, grams: Floats) -> None:
-        self._grams = dict(zip(shards.tolist(), grams, strict=True))
+    def __init__(self, shards: Ints, grams: Floats, has_levels: bool) -> None:
+        self._grams, self._has_levels = dict(zip(shards.tolist(), grams, strict=True)), has_levels
 
     def reasons(
         self, tallies: Mapping[int, Tally], kept: Flags, fit: GlmFit, names: list[str]
@@ -27,12 +40,10 @@ class Profiles:
         reasons = {}
         for shard, tally in tallies.items():
             if 2 * tally.n_outliers > tally.n_rows and len(kept) > 1:
-                share = f"{tally.n_outliers / tally.n_rows:.0%} of its rows are outliers"
+                share = mostly_outliers(tally.n_outliers, tally.n_rows)
                 reasons[shard] = "; ".join(filter(None, [share, self._how(shard, fit, names)]))
             elif not kept[shard]:
-                reasons[shard] = (
-                    self._how(shard, fit, names) or "its rows favour other coefficients"
-                )
+                reasons[shard] = self._how(shard, fit, names) or OTHER_COEFFICIENTS
         return reasons
 
     def _how(self, shard: int, fit: GlmFit, names: list[str]) -> str:
@@ -42,6 +53,8 @@ class Profiles:
         (predictor,), (own,) = fit.predictors, fit.shard_thetas[shard]
         gram = self._grams[shard] / max(self._grams[shard][0, 0], 1e-300)
         theta, constant = predictor.theta, np.eye(1, len(own))[0]
+        if self._has_levels:
+            own, theta = own * (1 - constant), theta * (1 - constant)
 
         def size(change: Floats) -> float:
             return float(np.sqrt(max(change @ gram @ change, 0)))
@@ -50,12 +63,12 @@ class Profiles:
             return ""
         offset, level = (own - theta) @ gram[0], own @ gram[0]
         ratio = own @ gram @ theta / max(size(theta) ** 2, 1e-300)
-        shift = f"{abs(offset):.3g} {'above' if offset > 0 else 'below'} the others'"
-        accounts = {f"its log odds are {shift}": theta + offset * constant}
-        if isinstance(fit.estimates[0].weighting, ResidualWeighting):
+        accounts = {shift_in_words(fit, offset): theta + offset * constant}
+        if fit.estimates[0].family.is_quadratic:
+            stuck = "ignores the features" if self._has_levels else f"stays near {level:.4g}"
             accounts = {
-                f"its target stays near {level:.4g}": level * constant,
-                f"its target is {shift}": theta + offset * constant,
+                f"its target {stuck}": level * constant,
+                **accounts,
                 f"its target is {ratio:.3g} times the others'": ratio * theta,
             }
         best = min(
@@ -85,9 +98,10 @@ def degeneracies(fit: GlmFit, names: list[str], n_rows: int, n_off: int) -> list
         )
     lost = [names[t] for t in np.flatnonzero(first.free & ~first.estimable)]
     if lost:
+        within = " within sites" * (fit.site_variances is not None)
         more = f" and {len(lost) - 10} more" if len(lost) > 10 else ""
         notes.append(
             f"Not estimable, and set to 0: {', '.join(lost[:10])}{more}. Among the fitted "
-            "rows each is constant, or a combination of earlier columns."
+            f"rows each is constant{within}, or a combination of earlier columns."
         )
     return notes

@@ -7,15 +7,21 @@ from typing import Any
 import numpy as np
 from scipy.special import stdtrit
 
-from quorumfit.contracts import Block, Floats, Layout
+from quorumfit.contracts import Block, Floats, Ints, Layout
 from quorumfit.models.design import Design
-from quorumfit.models.frame import Frame
+from quorumfit.models.frame import Frame, log_exposures
 from quorumfit.models.glm.estimate import Estimate
+from quorumfit.models.glm.multinomial import Multinomial
 from quorumfit.models.glm.predictor import Predictor
 from quorumfit.models.robust.leverage import Limits
 from quorumfit.models.robust.residuals import NORMAL_SCORES, VarianceFunction
 
 _PIECE_CELLS = 200_000
+
+
+def shown(family: Any) -> Floats:
+    """Return the predictors that the user sees, per unit of each of the family's."""
+    return family.logits if isinstance(family, Multinomial) else np.ones((1, 1))
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,10 @@ class GlmFit:
     r_squared: float  # the share of the deviance that the fit explains
     noise_shape: NoiseShape | None  # None if the noise is normal
     shard_thetas: Floats  # (n_shards, len(predictors), n_terms): each one's own fit, or NaN
+    #: With site effects: the variance of each site's level, and then of a new site's, in the frame.
+    site_variances: Floats | None = None
+    #: For several classes, that of all their thetas: with rows independent, and with shards.
+    joint_covariances: tuple[Floats, ...] = ()
 
     @cached_property
     def design(self) -> Design:
@@ -55,6 +65,22 @@ class GlmFit:
     @property
     def cutoff(self) -> float:
         return self.estimates[0].weighting.cutoff
+
+    @cached_property
+    def site_effects(self) -> Floats:
+        """A row for each predictor and a column for each site, then zeros for any other site."""
+        own = [shown(e.family) @ e.site_levels for e in self.estimates if e.site_levels is not None]
+        effects = np.vstack(own) if own else np.empty((len(self.predictors), 0))
+        return np.pad(effects * self.predictors[0].unit, ((0, 0), (0, 1)))
+
+    def _offsets(self, block: Block) -> Any:
+        """Return what each row's site and exposure add to its predictors."""
+        offsets: Any = 0.0
+        if block.sites is not None and self.site_variances is not None:
+            offsets = self.site_effects.T[block.sites[block.rows]]
+        if block.exposures is not None:
+            offsets = offsets + log_exposures(block.exposures[block.rows])[:, None]
+        return offsets
 
     def linear(self, block: Block) -> Floats:
         """Return a column for each predictor."""
@@ -67,11 +93,37 @@ class GlmFit:
             thetas = np.array([np.where(one.seen, one.theta, np.nan) for one in self.predictors])
             is_complete = ~np.isnan(chunk.leverage)
             logits[lost[is_complete]] = self.design.matvec(chunk, thetas).T[is_complete]
-        return logits
+        return (
+            logits
+            if block.sites is None and block.exposures is None
+            else logits + self._offsets(block)
+        )
 
     def means(self, block: Block) -> Floats:
         """Return a regression's predictions."""
-        return self.predictors[0].predict(self.design.starts, block)
+        predicted = self.predictors[0].predict(self.design.starts, block)
+        if block.sites is not None or block.exposures is not None:
+            predicted += np.ravel(self._offsets(block))
+        return self.estimates[0].family.mean(predicted)  # type: ignore[attr-defined]
+
+    def covariance(self, terms: Ints, clustered: bool) -> Floats:
+        """Return that of some terms' coefficients, predictor by predictor; NaN where unknown."""
+        first, count, size = self.predictors[0], len(self.predictors), len(terms)
+        whole = np.full((count, size, count, size), np.nan)
+        if self.joint_covariances:
+            mixes = shown(self.estimates[0].family)
+            joint = self.joint_covariances[clustered].reshape(
+                (mixes.shape[1], len(first.theta)) * 2
+            )
+            for a, b in np.ndindex(count, count):
+                own = np.einsum("a,aibj,b->ij", mixes[a], joint, mixes[b])
+                whole[a, :, b] = first.in_units(own)[np.ix_(terms, terms)]
+            if self.site_variances is not None and terms[0] == 0:  # Typical levels are found apart.
+                whole[:, 0] = whole[..., 0] = np.nan
+        for a, one in enumerate(self.predictors):
+            own = one.in_units(one.cluster_covariance if clustered else one.covariance)
+            whole[a, :, a] = own[np.ix_(terms, terms)]
+        return whole.reshape(count * size, -1)
 
     def pairs(self, block: Block) -> Floats:
         """Return each row's target and prediction."""
@@ -83,7 +135,9 @@ class GlmFit:
         for chunk in self.frame.split([block]):
             far = self.limits.far_rows(self.design, chunk)
             scores = [
-                e.outlier_scores(e.judge(self.design, chunk, far, self.limits.is_normal))
+                e.outlier_scores(
+                    e.judge(e.rows(self.design, chunk), chunk, far, self.limits.is_normal)
+                )
                 for e in self.estimates
             ]
             pieces.append(np.where(np.isnan(chunk.leverage), np.nan, np.max(scores, axis=0)))
@@ -92,7 +146,7 @@ class GlmFit:
     def intervals(self, level: float, block: Block) -> Floats:
         """Return limits that hold a new clean target with the chance `level`."""
         (predictor,), starts = self.predictors, self.design.starts
-        predicted, unit = predictor.predict(starts, block), predictor.unit
+        predicted, unit = self.means(block), predictor.unit
         weighting: Any = self.estimates[0].weighting
         variance: VarianceFunction = weighting.variance.times(self.scale > 0)
         width, variances = float(stdtrit(predictor.dof, (1 + level) / 2)), np.empty(len(predicted))
@@ -102,6 +156,10 @@ class GlmFit:
                 rows = block.rows[start : start + size]
                 levels = block.codes[rows].clip(0) + starts
                 variances[start : start + size] = predictor.variances(block.numbers[rows], levels)
+            if self.site_variances is not None:
+                variances += self.site_variances[
+                    -1 if block.sites is None else block.sites[block.rows]
+                ]
             fitted, limits = (predicted - self.frame.target_origin[0]) / unit, []
             scales, shape = variance(fitted), self.noise_shape
             if weighting.log_ratios is not None:

@@ -13,6 +13,7 @@ from quorumfit.contracts import Floats, Shard
 from quorumfit.models.design import Design
 from quorumfit.models.glm.estimate import Estimate
 from quorumfit.models.glm.problem import Problem
+from quorumfit.models.glm.sites.levels import leveled_chunks
 from quorumfit.models.robust.leverage import Limits
 from quorumfit.models.screens import require, require_finite
 from quorumfit.numerics.quantiles import NORMAL_MAD, pooled_sketches, sketch, weighted_median
@@ -61,9 +62,11 @@ class Recenter:
     def __call__(self, shard: Shard) -> Medians:
         design, moves = self.problem.design, [[np.empty(0)] for _ in self.axes]
         scales = np.zeros(len(self.axes))
-        for chunk in self.problem.chunks(shard):
-            rows, usable = self.estimate.rows(design, chunk), chunk.weights > 0
-            usable[self.limits.far_rows(design, chunk).rows] = False
+        for chunk, far, _, (rows,), _ in leveled_chunks(
+            self.problem, shard, [self.estimate], self.limits
+        ):
+            usable = chunk.weights > 0
+            usable[far.rows] = False
             misses = rows.family.linearized(rows.y) - rows.eta[0]
             own_scales = self.estimate.weighting.scales(rows)
             for at, along in enumerate(design.matvec(chunk, self.axes)):

@@ -10,6 +10,7 @@ from quorumfit.models.design import Design
 from quorumfit.models.glm import findings, result
 from quorumfit.models.glm.descent import Descent
 from quorumfit.models.glm.estimate import Estimate
+from quorumfit.models.glm.family import NumericFamily
 from quorumfit.models.glm.fit import GlmFit
 from quorumfit.models.glm.fusion import Estimates
 from quorumfit.models.glm.gaussian import Gaussian
@@ -17,6 +18,8 @@ from quorumfit.models.glm.newton import NormalEquations
 from quorumfit.models.glm.prior import ridge_of
 from quorumfit.models.glm.problem import NO_TIES, Problem, Settings, Ties
 from quorumfit.models.glm.refinement import Refinement
+from quorumfit.models.glm.sites import findings as site_findings
+from quorumfit.models.glm.sites.effects import with_site_effects
 from quorumfit.models.glm.start import N_FUSED, Opinion, Proposal, Propose, Vote, candidates
 from quorumfit.models.glm.sums import Summarize, Summary
 from quorumfit.models.glm.tuning import STANDARD_TUNING, Tuner
@@ -35,6 +38,8 @@ from quorumfit.numerics.quantiles import pooled_sketches, weighted_median
 _LEAST_NOISE = 0.01
 #: With half of the rows lost, a right fit's loss is still less than this many times any other's.
 _OUTVOTED = 2.0
+#: A cluster is the sharper account of the same rows, so it loses only to this many times as many.
+_MORE_FAR_ROWS = 1.05
 
 
 class GlmModel:
@@ -43,10 +48,12 @@ class GlmModel:
     def __init__(
         self, settings: Settings, layout: Layout, names: list[str], n_shards: int, seed: int
     ) -> None:
+        unit = layout.max_weight * settings.has_precisions
+        layout = replace(layout, max_weight=1.0) if unit else layout
         self._settings, self._layout, self._names = settings, layout, names
         self._n_shards = n_shards
         size = sample_size(layout, n_shards, whole=not settings.refine)
-        self._survey = Survey(Sampler(layout, size, seed), n_shards)
+        self._survey = Survey(Sampler(layout, size, seed, settings.site_effects, unit), n_shards)
         self._standings: list[vote.Standing] = []
 
     def survey(self) -> Survey:
@@ -60,17 +67,19 @@ class GlmModel:
         row_weight = float(
             weighted_median(np.array([s.row_weight for s in surveys.values]), weights)
         )
-        if settings.is_numeric and settings.screens_leverage:
+        if isinstance(family := settings.family, NumericFamily):
             sketches = [one.quantiles[:, layout.n_numbers] for one in surveys.values]
             targets, shares = pooled_sketches(sketches, weights)
             with np.errstate(over="ignore"):
                 targets = (targets - frame.target_origin[0]) * (1 / frame.target_scale[0])
-            ties = Ties.of(targets.clip(-1e30, 1e30), shares)
+            self._settings = settings = replace(settings, family=family.adapted(targets, shares))
+            if settings.screens_leverage:
+                ties = Ties.of(targets.clip(-1e30, 1e30), shares, settings.family)
         design, n_rows = Design.of(layout, frame), float(weights.sum()) / row_weight
         self._problem = Problem(
             settings, frame, design, self._survey.sampler, row_weight, n_rows, ties
         )
-        self._alpha = None if settings.alpha is None else settings.alpha / row_weight
+        self._alpha = None if settings.alpha is None else settings.alpha / self._problem.weight_unit
         self._ridge = ridge_of(design, frame, self._alpha)
         return Propose(
             self._problem, self._ridge, self._n_shards, sample_size(layout, self._n_shards)
@@ -97,33 +106,33 @@ class GlmModel:
     def nominate(self, proposals: Answers[Proposal]) -> Vote:
         estimates, heard = self._read(proposals)
         problem, settings = self._problem, self._settings
-        self._limits = Limits.none(problem.design)
+        limits = [Limits.none(problem.design)]
         if settings.screens_leverage:
             n_sampled = np.array([one.n_sampled for one in heard], dtype=np.float64)
-            spreads: Any = [one.spread for one in heard]
             weights = sample_weights(estimates.weights, n_sampled)
-            self._limits = agreed_limits(
-                problem.design,
-                problem.frame.tied,
-                spreads,
-                weights,
-                n_sampled,
-                self._metric,
-                settings.max_outliers,
-            )
+            rest = weights, n_sampled, self._metric, settings.max_outliers
+            spreads: Any = [one.spread for one in heard]
+            limits = [agreed_limits(problem.design, problem.frame.tied, spreads, *rest)]
             if settings.is_numeric and self._majority.has_few_rows:
-                self._limits = self._limits.for_few_rows()
+                limits = [limits[0].for_few_rows()]
+            elif len(limits[0].axes):
+                spreads = [replace(one, axes=one.axes[:0]) for one in spreads]
+                limits.append(agreed_limits(problem.design, problem.frame.tied, spreads, *rest))
         self._vote = Vote(
-            problem, candidates(estimates, heard, settings.fusion), self._limits, self._n_shards
+            problem, candidates(estimates, heard, settings.fusion), tuple(limits), self._n_shards
         )
         return self._vote
 
     def elect(self, opinions: Answers[Opinion]) -> Question[Any]:
         settings, near = self._settings, [one.near for one in opinions.values]
-        if settings.screens_leverage:
-            seen = [one.outskirts for one in opinions.values]
-            weights = sample_weights(opinions.n_rows, np.array([one.n_rows for one in seen], float))
-            self._limits = self._limits.confirmed(seen, weights, settings.max_outliers)
+        if settings.site_effects and not any(one.density for one in near):
+            raise TooFewRows(
+                "No site has two complete rows, and slopes within sites need some that do. Pass "
+                "coarser shards=, or do without site effects."
+            )
+        self._limits = (
+            self._confirmed(opinions) if settings.screens_leverage else self._vote.limits[0]
+        )
         loss = self._majority.loss if settings.is_numeric else _root_mean_square
         rules = opinions.n_rows, loss, N_FUSED if self._n_shards > 1 else 1, opinions.verified
         self._standings = vote.count(near, *rules)
@@ -136,6 +145,21 @@ class GlmModel:
         self._fitted = pooled_sketches([one.fitted for one in opinions.values], opinions.n_rows)
         return self._start_from(self._standings[0])
 
+    def _confirmed(self, opinions: Answers[Opinion]) -> Limits:
+        """Rows that are scattered far out can pass for clusters, along which no distance is taken.
+
+        So the limits without clusters are taken if they show that more rows lie past a gap.
+        """
+        by_limits = list(zip(*(one.outskirts for one in opinions.values), strict=True))
+        weights = sample_weights(
+            opinions.n_rows, np.array([one.n_rows for one in by_limits[0]], float)
+        )
+        (first, n_first), *others = (
+            limits.confirmed(list(seen), weights, self._settings.max_outliers)
+            for limits, seen in zip(self._vote.limits, by_limits, strict=True)
+        )
+        return next((one for one, n_far in others if n_far > _MORE_FAR_ROWS * n_first), first)
+
     def refine(self, summaries: Answers[Any]) -> Question[Any] | None:
         return self._refinement.question if self._refinement.advance(summaries) else None
 
@@ -147,13 +171,26 @@ class GlmModel:
         refinement = self._refinement
         refinement.absorb(audits)
         descent = refinement.descent
-        fit, check = result.conclude(self._audit, descent, audits, self._shard_thetas)
+        is_bundled = bool(self._layout.bundles)
+        own_fits = self._shard_thetas[: 0 if is_bundled else None]
+        if len(own_fits) > 1 and self._settings.has_log_link:
+            own_fits = result.one_step_fits(descent.targets[0])
+        fit, check = result.conclude(self._audit, descent, audits, own_fits)
+        if self._settings.site_effects:
+            fit = with_site_effects(fit, descent)
         tallies: Any = {j: one.tally for j, one in zip(audits.shards, audits.values, strict=True)}
-        rejected = self._profiles.reasons(tallies, descent.kept, fit, self._names)
         n_rows = sum(tally.n_rows for tally in tallies.values())
         n_off = sum(tally.n_outliers for tally in tallies.values())
+        notes = findings.degeneracies(fit, self._names, n_rows, n_off)
+        if self._settings.refine and not (self._layout.is_dealt or self._settings.site_effects):
+            notes += site_findings.variety(descent, fit)
+        if is_bundled:
+            return Outcome(
+                fit, tallies, {}, notes, check, site_findings.site_tallies(descent, audits, fit)
+            )
+        rejected = self._profiles.reasons(tallies, descent.kept, fit, self._names)
         return Outcome(
-            fit, tallies, rejected, findings.degeneracies(fit, self._names, n_rows, n_off), check
+            fit, tallies, rejected | site_findings.absurd_levels(descent, fit), notes, check
         )
 
     def resume(self) -> Question[Any] | None:
@@ -197,7 +234,7 @@ class GlmModel:
         self._totals = np.tensordot(weights / weights.sum(), [one.totals for one in heard], 1)
         self._shard_thetas = np.full((self._n_shards, *thetas.shape[1:]), np.nan)
         self._shard_thetas[shards[self._able(heard)]] = thetas[self._able(heard)]
-        self._profiles = findings.Profiles(shards, grams)
+        self._profiles = findings.Profiles(shards, grams, self._settings.site_effects)
         return estimates, heard
 
     def _able(self, proposals: list[Proposal]) -> Flags:
@@ -221,6 +258,7 @@ class GlmModel:
             replace(majority, n_rows=max(problem.n_rows, majority.n_rows)),
             s_scale,
             settings.always_trim,
+            has_own_variance=settings.has_log_link,
         )
         trimmed = self._trimmed(theta, majority.scale(*pooled) if s_scale is None else s_scale)
         weightings = [trimmed]
@@ -241,7 +279,9 @@ class GlmModel:
 
     def _trimmed(self, theta: Floats, scale: float) -> ResidualWeighting:
         problem, resolution = self._problem, self._problem.resolution(theta)
-        variance = VarianceFunction.constant(max(scale, resolution, problem.ties.step / 4))
+        variance = VarianceFunction.constant(
+            max(scale, resolution, problem.ties.least_scale, problem.ties.blur / 4)
+        )
         limits = (
             (normal_cutoff(problem.n_rows), STANDARD_TUNING)
             if self._majority.lost

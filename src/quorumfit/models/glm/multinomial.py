@@ -18,6 +18,8 @@ class Multinomial:
     n_classes: int
     n_extras = 0
     is_quadratic = False
+    prior_score = 0.0
+    unit_words = " in the log odds"
 
     @property
     def n_predictors(self) -> int:
@@ -42,7 +44,7 @@ class Multinomial:
         loss = np.maximum(-np.log(np.einsum("ki,ki->i", p, is_label)), margins)
         return Likelihood(loss, (is_label - p)[1:], lambda a, b: p[a + 1] * ((a == b) - p[b + 1]))
 
-    def statistics(self, y: Floats) -> Floats:
+    def statistics(self, y: Floats, offsets: Floats | None = None) -> Floats:
         return (y[:, 0] == np.arange(self.n_classes)[:, None]).astype(np.float64)
 
     def null_loss(self, totals: Floats, has_intercept: bool) -> float:

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from quorumfit.contracts import Flags, Floats
-from quorumfit.models.design import Design, Factor
+from quorumfit.models.design import Design, Factor, Positions
 from quorumfit.models.glm.family import Family
 from quorumfit.models.glm.multinomial import Multinomial
 
@@ -27,7 +27,8 @@ class NormalEquations:
         self.n_slopes = family.n_predictors * len(design)
         self.size = self.n_slopes + family.n_extras
         self._offsets = len(design) * np.arange(family.n_predictors)
-        self._rounding = self._repeated(self.design.rounding)
+        self.rounding = self._repeated(self.design.rounding)
+        self.order = self._of_each(self.design.sparse)
 
     def with_ridge(self, ridge: Floats) -> "NormalEquations":
         changed = NormalEquations(self.design, self.family, ridge)
@@ -50,7 +51,7 @@ class NormalEquations:
             ridge, coupling = np.maximum(ridge, least), self.family.logits.T @ self.family.logits
         if not ridge.any():
             return None
-        penalty, terms = np.zeros((len(self._rounding),) * 2), np.arange(len(ridge))
+        penalty, terms = np.zeros((len(self.rounding),) * 2), np.arange(len(ridge))
         for (a, b), strength in np.ndenumerate(coupling):
             penalty[self._offsets[a] + terms, self._offsets[b] + terms] = strength * ridge
         return penalty
@@ -96,11 +97,10 @@ class NormalEquations:
 
     def factor(self, matrix: Floats, extras: Flags | None = None, natural: bool = False) -> Factor:
         """Factor a matrix over the free terms of every predictor, and over some of the extras."""
-        terms = self.design.natural if natural else self.design.sparse
-        order = terms if len(self._offsets) == 1 else np.add.outer(terms, self._offsets).ravel()
+        order = self._of_each(self.design.natural) if natural else self.order
         if extras is not None:
             order = np.append(order, self.n_slopes + np.flatnonzero(extras))
-        return Factor.of(matrix, order, self._rounding)
+        return Factor.of(matrix, order, self.rounding)
 
     def step(
         self, parameters: Floats, score: Floats, information: Floats, most: Floats
@@ -139,6 +139,9 @@ class NormalEquations:
         blind = self.in_frame(factor.blind_directions(information)[is_number].T)
         # A true alias stays unseen in far rows too, but for the rounding of its cells.
         return _VAST * blind[:width] * ~blind[width:].any(axis=0)
+
+    def _of_each(self, terms: Positions) -> Positions:
+        return terms if len(self._offsets) == 1 else np.add.outer(terms, self._offsets).ravel()
 
     def _repeated(self, values: Floats) -> Floats:
         if len(self._offsets) == 1 and not self.family.n_extras:

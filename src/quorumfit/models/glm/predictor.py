@@ -62,6 +62,11 @@ class Predictor:
         between = self.covariance[levels[:, :, None], levels[:, None, :]].sum(axis=(1, 2))
         return np.einsum("ij,ij->i", z, spread) + between
 
+    def in_units(self, covariance: Floats) -> Floats:
+        """Restate a covariance of thetas as one of `coefficients`."""
+        own = self.coefficients(self.coefficients(covariance * self.unit).T * self.unit).T
+        return np.where(np.outer(self.estimable, self.estimable), own, np.nan)
+
     def standard_errors(self, clustered: bool = False) -> Floats:
         """Return one for each of `coefficients`; NaN for a term that was not estimated."""
         covariance = self.cluster_covariance if clustered else self.covariance

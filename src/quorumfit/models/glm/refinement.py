@@ -30,6 +30,7 @@ _LONGEST_WAIT = 4
 #: Data of fewer cells is not worth a saving: it has no rounds on samples, and each has information.
 _SMALL = 400_000
 _MOST_RECENTERINGS = 4
+_LONG_MOVE = 0.05  # of a typical predictor
 
 
 class Refinement:
@@ -81,6 +82,9 @@ class Refinement:
             or self._on_sample
             or any(one.wants_information for one in self._descents),
             self._entering,
+            rejected=tuple(
+                np.flatnonzero(~one.sites.kept) for one in self._descents for _ in one.targets
+            ),
         )
 
     def absorb(self, answers: Answers[Any]) -> Sizes:
@@ -160,9 +164,10 @@ class Refinement:
         descent = self.descent
         if (is_still or descent.remaining < _ROUGH or asked.is_audit) and self._widen(asked):
             return True
-        self._n_settling += 1
-        # Rows on a border can flip for ever, so the bar rises once a fit has had its rounds.
         settings = self._problem.settings
+        # A log link can need many long steps, which are no flipping.
+        self._n_settling += settings.family.is_quadratic or descent.targets[0].drift < _LONG_MOVE
+        # Rows on a border can flip for ever, so the bar rises once a fit has had its rounds.
         slack = 2.0 ** max(self._n_settling - _LONGEST_WAIT, 0) if settings.is_numeric else 1
         if asked.is_audit:
             return descent.size > _CONFIRMED * slack and self._ask()
@@ -220,7 +225,7 @@ class Refinement:
                 admitted |= holds_a_class(votes[-1].totals, near, settings.max_outliers)
         pooled = reduce(add, votes)
         admitted |= pooled.admits(
-            len(self.limits.cells), self.limits.is_normal and self._has_normal_noise(asked)
+            len(self.limits.cells), self.limits.is_normal, self._has_normal_noise(asked)
         )
         if not admitted.any():
             return False
@@ -232,8 +237,8 @@ class Refinement:
 
     def _has_normal_noise(self, asked: Summarize) -> bool:
         weighting: Any = asked.estimates[-1].weighting
-        if not self._problem.settings.is_numeric:
-            return True  # Labels have no noise whose shape could say otherwise.
+        if not self._problem.settings.family.is_quadratic:
+            return True  # The noise of labels and counts has no shape that could say otherwise.
         table = self.descent.table(self.sizes, self.descent.kept).sum(axis=0)
         if table.shape[0] != len(weighting.strata):
             weighting = asked.estimates[0].weighting
@@ -252,7 +257,8 @@ class Refinement:
         axes = lost_levels(design, terms)
         is_far = np.abs(axes @ terms[2]) > np.abs(axes @ terms[:2].sum(axis=0))
         exempt = axes[is_far & (np.abs(axes[:, 1:] @ self.limits.exempt[1:]) < 0.5)].sum(axis=0)
-        if settings.is_numeric and target.factor and target.factor.rank < len(design.sparse):
+        may_be_blind = settings.is_numeric and not settings.site_effects
+        if may_be_blind and target.factor and target.factor.rank < len(design.sparse):
             information = target.quadratics.pooled(self.descent.kept * 1.0)[1]
             blind = target.equations.in_frame(target.factor.blind_directions(information).T).T
             is_seen = np.abs(blind @ terms[2]) > 1e-6 * (np.abs(blind) @ np.abs(terms[2])) + 1e-6

@@ -10,8 +10,7 @@ from quorumfit.models.design import Design
 from quorumfit.models.frame import Frame
 from quorumfit.models.glm.descent import Descent
 from quorumfit.models.glm.estimate import Estimate
-from quorumfit.models.glm.fit import GlmFit, NoiseShape
-from quorumfit.models.glm.multinomial import Multinomial
+from quorumfit.models.glm.fit import GlmFit, NoiseShape, shown
 from quorumfit.models.glm.newton import NormalEquations
 from quorumfit.models.glm.predictor import Predictor
 from quorumfit.models.glm.sums import Summarize, Summary
@@ -44,20 +43,29 @@ class Solution:
         self.estimable = self.free & seen
         self.estimable[factor.aliases[factor.aliases < len(design)]] = False
 
+    def joint(self, *covariances: Floats) -> tuple[Floats, ...]:
+        """Restate covariances for the thetas in the frame, if there are several predictors."""
+        if self.estimate.family.n_predictors == 1:
+            return ()
+        return tuple(map(self._of_thetas, covariances))
+
+    def _of_thetas(self, covariance: Floats) -> Floats:
+        equations, thetas = self.equations, slice(self.equations.n_slopes)
+        if len(covariance) == 0:
+            return covariance
+        return equations.in_frame(equations.in_frame(covariance).T)[thetas, thetas]
+
     def predictors(
         self, frame: Frame, by_rows: Floats, by_shards: Floats, dof: float, n_clusters: int
     ) -> list[Predictor]:
         """Return the predictors that the user sees, given covariances in the equations' basis."""
-        equations, n_terms = self.equations, len(self.free)
+        n_terms, covariances = len(self.free), [self._of_thetas(a) for a in (by_rows, by_shards)]
         mixes = shown(self.estimate.family)
 
         def mixed(covariance: Floats, mix: Floats) -> Floats:
             if len(covariance) == 0:
                 return covariance
-            covariance = equations.in_frame(equations.in_frame(covariance).T)
-            blocks = covariance[: equations.n_slopes, : equations.n_slopes].reshape(
-                (len(mix), n_terms) * 2
-            )
+            blocks = covariance.reshape((len(mix), n_terms) * 2)
             return np.einsum("a,aibj,b->ij", mix, blocks, mix)
 
         thetas = in_target_units(frame, mixes @ self.estimate.thetas)
@@ -67,8 +75,8 @@ class Solution:
                 frame.origin,
                 frame.scale,
                 theta,
-                mixed(by_rows, mix),
-                mixed(by_shards, mix),
+                mixed(covariances[0], mix),
+                mixed(covariances[1], mix),
                 unit,
                 *flags,
                 dof,
@@ -76,11 +84,6 @@ class Solution:
             )
             for theta, mix in zip(thetas, mixes, strict=True)
         ]
-
-
-def shown(family: Any) -> Floats:
-    """Return the predictors that the user sees, per unit of each of the family's."""
-    return family.logits if isinstance(family, Multinomial) else np.ones((1, 1))
 
 
 def in_target_units(frame: Frame, thetas: Floats) -> Floats:
@@ -109,21 +112,26 @@ class _Closing:
         )
         self.information = target.quadratics.pooled(shares)[1]
         self.solution = Solution(self.equations, target.estimate, self.information, seen)
+        if problem.settings.site_effects:  # A ridge would give a value to what the levels absorb.
+            self.solution.estimable &= self.information.diagonal()[: len(design)] > 0
         parts = target.pooled(
-            lambda s: np.array([s.loss, s.weight, s.n_counted, s.squares, s.variances]),
+            lambda s: np.array([s.loss, s.weight, s.n_counted, s.pearson, s.variances]),
             self._counted,
         )
         self.loss, self.weight, self._n_counted, self._squares, self._variances = parts.tolist()
         totals = target.pooled(lambda sums: sums.totals, self._counted)
         self.null_loss = target.estimate.family.null_loss(totals, problem.frame.centered)
         # Weights stand for copies of a row, unless their mean is below one.
-        self._copies = max(problem.row_weight, n_rows)
+        self._copies = max(problem.row_weight, n_rows) if problem.settings.has_copies else n_rows
         self._n_free = self.solution.factor.freedom(self.equations.penalty)
         n_counted = self._n_counted * self._copies
-        self.dof = n_counted - self._n_free
+        n_levels = max(target.pooled(lambda sums: sums.n_levels, self._counted) - 1, 0)
+        self.dof = n_counted - self._n_free - n_levels
         if not problem.settings.is_numeric:
             self.dof = max(self.dof, n_counted / 2)
         self._inflation = n_counted / self.dof if self.dof > 1e-6 else np.nan
+        # The histogram's residuals have been stretched for the sites' levels already.
+        self._table_inflation = self._inflation * (1 - n_levels / max(n_counted, 1))
 
     def predictors(self, is_exact: bool) -> list[Predictor]:
         """Return the predictors with sandwich covariances, by rows and by shards."""
@@ -137,24 +145,49 @@ class _Closing:
         meat = (
             self._steadied(meat) if self._problem.settings.is_numeric else meat + equations.penalty
         )
-        by_rows = inverse @ meat @ inverse * (not is_exact) / self._copies
-        clusters = [s.score for j, s in target.sums.items() if self._counted[j] and s.weight]
+        n_copies = self._copies if self._problem.settings.has_copies else 1
+        by_rows = inverse @ meat @ inverse * (not is_exact) / n_copies
+        n_clusters, products = self._clusters()
         by_shards = np.empty((0, 0))
-        if len(clusters) > 1:
-            steps = (clusters - np.mean(clusters, axis=0)) @ inverse * (not is_exact)
-            by_shards = steps.T @ steps * (len(steps) / (len(steps) - 1))
+        if n_clusters > 1:
+            by_shards = (
+                inverse @ products @ inverse * (not is_exact) * n_clusters / (n_clusters - 1)
+            )
+        self.joint = self.solution.joint(by_rows, by_shards)
         return self.solution.predictors(
-            self._problem.frame, by_rows, by_shards, self.dof, len(clusters)
+            self._problem.frame, by_rows, by_shards, self.dof, n_clusters
         )
+
+    def _clusters(self) -> tuple[int, Floats]:
+        """Return the number of shards or sites that count, and the scatter of their scores."""
+        own = [s for j, s in self._target.sums.items() if self._counted[j] and s.weight]
+        count = sum(one.sites.n_clusters if one.sites else 1 for one in own)
+        scores = np.reshape([one.score for one in own], (len(own), self.equations.size))
+        lone = scores[[one.sites is None for one in own]]
+        products = lone.T @ lone + sum(one.sites.clusters for one in own if one.sites)  # type: ignore[misc]
+        return count, products - np.outer(scores.sum(axis=0), scores.sum(axis=0)) / max(count, 1)
 
     def _steadied(self, meat: Floats) -> Floats:
         """A fit hugs its own rows, so few cannot show their variances. Lend them the mean one."""
-        information, indicators = self.information, self._problem.design.indicators
+        information, design, settings = (
+            self.information,
+            self._problem.design,
+            self._problem.settings,
+        )
+        indicators, middle = (
+            design.indicators,
+            np.pad(design.middle, (0, len(design) - design.width)),
+        )
         mean = meat[0, 0] / max(information[0, 0], 1e-300)
         share = min(2 * self._n_free / max(self._n_counted * self._copies, 1), 1)
         # A level's rows are fitted too closely by one row's worth, so each gets one more.
         indicators = indicators[information.diagonal()[indicators] > 0]
         typical = information[indicators] / information.diagonal()[indicators, None]
+        if not settings.family.is_quadratic or settings.has_precisions:
+            # There the rows of different levels carry different information.
+            totals = self._target.pooled(lambda sums: sums.terms[:2].sum(axis=0), self._counted)
+            counts = np.abs(totals[indicators] - totals[0] * middle[indicators]).clip(1)
+            typical *= np.sqrt(information.diagonal()[indicators] / counts)[:, None]
         own = meat + mean * typical.T @ typical / self._copies
         return ((1 - share) * own + share * mean * information) * self._inflation
 
@@ -171,7 +204,7 @@ class _Closing:
         variance = weighting.variance.times(scale / expected)
         shape = None
         if not (has_normal_core(counted) and not counted.has_long_tail()):
-            quantiles = counted.quantiles_by_stratum() * np.sqrt(self._inflation)
+            quantiles = counted.quantiles_by_stratum() * np.sqrt(self._table_inflation)
             shape = NoiseShape(counted.strata, quantiles / variance(counted.strata)[:, None])
         limits = {
             name: getattr(weighting, name) * expected / scale for name in ("cutoff", "tuning")
@@ -195,7 +228,7 @@ class _Closing:
                 information
                 - cross[:, loose] @ np.linalg.pinv(own[loose][:, loose]) @ cross[:, loose].T
             )
-        return self.equations.information_in_frame(information) * self._problem.row_weight
+        return self.equations.information_in_frame(information) * self._problem.weight_unit
 
 
 def conclude(
@@ -222,26 +255,46 @@ def conclude(
         weighting, scale, shape = closings[0].noise(
             first.pooled(lambda sums: sums.table, answered * kept)
         )
+        root = np.sqrt(problem.frame.precision_unit or 1)  # The fit speaks of a weight of one.
+        variance, resolution = weighting.variance.times(root), weighting.resolution * root
+        weighting, scale = (
+            replace(weighting, variance=variance, resolution=resolution),
+            scale * root,
+        )
         estimates = [replace(estimates[0], weighting=weighting)]
     loss, null_loss = np.sum([(one.loss, one.null_loss) for one in closings], axis=0)
     mixes = np.kron(np.eye(len(closings)), shown(problem.settings.family))
     layout = problem.sampler.layout
+    predictors = tuple(p for one in closings for p in one.predictors(is_exact=scale == 0))
     fit = GlmFit(
         layout=Layout(layout.n_numbers, layout.n_levels, layout.n_targets),
-        frame=problem.frame,
-        predictors=tuple(p for one in closings for p in one.predictors(is_exact=scale == 0)),
+        frame=replace(problem.frame, precision_unit=float(problem.frame.precision_unit > 0)),
+        predictors=predictors,
         estimates=tuple(estimates),
         limits=audit.limits,
         informations=np.array([one.slope_information() for one in closings]),
-        ridges=np.array([one.equations.ridge * problem.row_weight for one in closings]),
+        ridges=np.array([one.equations.ridge * problem.weight_unit for one in closings]),
         scale=float(scale * problem.frame.target_scale[0]),
         r_squared=float(1 - loss / max(null_loss, 1e-300)) if scale else 1.0,
         noise_shape=shape,
         shard_thetas=in_target_units(problem.frame, mixes @ shard_thetas),
+        joint_covariances=closings[0].joint,
     )
     is_finite = all(np.isfinite(one.theta).all() for one in fit.predictors)
     flagged = _outlier_share(audit, answers)
     return fit, Check(is_finite, flagged, problem.settings.max_outliers, fit.r_squared)
+
+
+def one_step_fits(target: Target) -> Floats:
+    """Return each shard's own fit under a log link, by one step from the common one; else NaN.
+
+    The shards' proposals are fits to the targets' logarithms, which aim at another mean.
+    """
+    informations, steps = target.quadratics.informations, target.quadratics.steps
+    with np.errstate(divide="ignore", invalid="ignore"):
+        excess = np.einsum("ki,ki->k", informations[:, 0], steps) / informations[:, 0, 0]
+        shrunk = steps * (np.log1p(excess.clip(-0.999)) / excess)[:, None]
+    return (target.estimate.parameters + target.equations.in_frame(shrunk.T).T)[:, None]
 
 
 def _outlier_share(audit: Summarize, answers: Answers[Summary]) -> float:

@@ -10,6 +10,7 @@ from quorumfit.contracts import Floats, Ints
 from quorumfit.models.design import mirror
 from quorumfit.models.frame import Chunk
 from quorumfit.models.glm.problem import Problem
+from quorumfit.models.glm.sites.start import differences
 from quorumfit.models.glm.tuning import STANDARD_TUNING
 from quorumfit.models.glm.weighting import biweight
 from quorumfit.models.robust.majority import Majority
@@ -33,8 +34,21 @@ def high_breakdown_fit(
     They are the MM-estimate, the S-estimate, and a fit to the rows that the S-estimate rejects.
     """
     family: Any = problem.settings.family
-    rows = sample.take(problem.thinned(sample)) if len(problem.ties.atoms) else sample
-    rows = replace(rows, targets=family.linearized(rows.targets)[:, None])
+    chosen = problem.thinned(sample)
+    rows = sample if chosen.all() or not chosen.any() else sample.take(chosen)
+    targets = family.linearized(rows.targets) - (0 if rows.offsets is None else rows.offsets)
+    rows = replace(rows, targets=targets[:, None])
+    if not problem.settings.site_effects or rows.sites is None:
+        return _fit(problem, rows, ridge, n_shards, search_size)
+    design, size = problem.design, len(problem.design)
+    fit = np.zeros((3, 1, size)), np.zeros((size, size)), 0.0
+    for _ in range(2 + bool(design.levels)):  # Each fit chooses better rows to subtract.
+        if len((within := differences(design, rows, fit[0][0, 0])).z):
+            fit = _fit(problem, within, ridge, n_shards, search_size)
+    return fit
+
+
+def _fit(problem: Problem, rows: Chunk, ridge: Floats, n_shards: int, search_size: int) -> Any:
     whole = search = _Search(problem, rows, ridge, n_shards)
     if len(rows.z) > 2 * search_size:
         rng = np.random.default_rng(problem.sampler.seed)

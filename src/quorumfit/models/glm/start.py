@@ -12,6 +12,7 @@ from quorumfit.models.glm.matrices import MatrixSum, score_of
 from quorumfit.models.glm.newton import NormalEquations
 from quorumfit.models.glm.problem import Problem
 from quorumfit.models.glm.search import high_breakdown_fit
+from quorumfit.models.glm.sites.start import median_levels
 from quorumfit.models.robust.leverage import Limits, Outskirts
 from quorumfit.models.robust.spread import Spread, central_rows
 from quorumfit.models.robust.vote import Ballot
@@ -61,6 +62,7 @@ class Propose:
             thetas, gram, scale = high_breakdown_fit(
                 problem, sample, share * self.ridge, self.n_shards, self.search_size
             )
+            thetas[:, :, 0] *= not settings.site_effects  # Levels are no matter for a vote.
         else:
             equations = NormalEquations(
                 design, settings.family, self.ridge * (1 if settings.refine else share)
@@ -142,7 +144,7 @@ class Opinion:
     near: Ballot
     everyone: Ballot  # all rows but those with wild cells
     fitted: Floats  # (count, n_candidates): quantiles of their fitted values
-    outskirts: Outskirts
+    outskirts: tuple[Outskirts, ...]  # for each of the limits
 
 
 @dataclass(frozen=True)
@@ -151,33 +153,43 @@ class Vote:
 
     problem: Problem
     candidates: Floats
-    limits: Limits
+    limits: tuple[Limits, ...]  # the agreed ones and, if they have clusters, some that have none
     n_shards: int
 
     def __call__(self, shard: Shard) -> Opinion:
-        problem, limits = self.problem, self.limits
+        problem, limits = self.problem, self.limits[0]
         sample, density = problem.sampler.draw(shard, problem.frame)
         far, voters = limits.far_rows(problem.design, sample), problem.thinned(sample)
         eta = problem.design.matvec(sample, self.candidates.reshape(-1, len(problem.design)))
-        misses, is_near = self._misses(sample, eta), voters.copy()
+        eta, is_near = eta if sample.offsets is None else eta + sample.offsets, voters.copy()
         is_near[far.rows] = voters[far.rows[far.groups < len(limits.cells)]] = False
+        near_rows = is_near
+        if problem.settings.site_effects and problem.settings.is_numeric and is_near.any():
+            linear = problem.settings.family.linearized(sample.targets)  # type: ignore[attr-defined]
+            levels, near_rows = median_levels(sample, linear - eta, is_near)
+            eta, voters = eta + levels, is_near
+        misses = self._misses(sample, eta)
 
         def ballot(rows: Flags) -> Ballot:
-            return Ballot.of(
-                misses[:, rows], density * rows.sum() / max(len(rows), 1), self.n_shards
-            )
+            own = misses[:, rows] if rows.ndim == 1 else misses[rows].reshape(len(misses), -1)
+            return Ballot.of(own, density * own.shape[1] / max(len(sample.z), 1), self.n_shards)
 
-        near = ballot(is_near)
+        near = ballot(near_rows)
         everyone = near if (voters == is_near).all() else ballot(voters)
         fitted = sketch(np.sort(eta[: len(self.candidates), is_near]).T, _N_FITTED)
-        return Opinion(near, everyone, fitted, limits.outskirts(problem.design, sample, far))
+        fars = [far, *(one.far_rows(problem.design, sample) for one in self.limits[1:])]
+        seen = (
+            a.outskirts(problem.design, sample, b) for a, b in zip(self.limits, fars, strict=True)
+        )
+        return Opinion(near, everyone, fitted, tuple(seen))
 
     def _misses(self, sample: Chunk, eta: Floats) -> Floats:
         """Return the size of each row's residual under each candidate."""
         family: Any = self.problem.settings.family
         n_targets = self.problem.settings.n_targets
         if self.problem.settings.is_numeric:
-            return family.residuals(sample.targets, eta)
+            roots = 1 if sample.precisions is None else np.sqrt(sample.precisions)
+            return family.residuals(sample.targets, eta) * roots
         etas = eta.reshape(len(self.candidates), n_targets, family.n_predictors, -1)
         squares = np.zeros((len(self.candidates), len(sample.z)))
         for at in range(n_targets):
@@ -195,4 +207,5 @@ class Vote:
             (min(len(answer.fitted), _N_FITTED), len(self.candidates)),
             "fitted values",
         )
-        answer.outskirts.screen(self.limits)
+        for seen, limits in zip(answer.outskirts, self.limits, strict=True):
+            seen.screen(limits)

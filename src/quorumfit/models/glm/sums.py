@@ -5,15 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from quorumfit.contracts import Flags, Floats, Shard, Tally
+from quorumfit.contracts import Flags, Floats, Ints, Shard, Tally
 from quorumfit.models.frame import Chunk
 from quorumfit.models.glm.admission import Evidence, EvidenceSum
 from quorumfit.models.glm.estimate import Estimate, Judged
 from quorumfit.models.glm.family import Likelihood
 from quorumfit.models.glm.matrices import MatrixSum, score_of
 from quorumfit.models.glm.problem import Problem
+from quorumfit.models.glm.sites.levels import Leveled, leveled_chunks, penalized
+from quorumfit.models.glm.sites.sums import SiteAdder, SiteSums
 from quorumfit.models.glm.weighting import ResidualWeighting
 from quorumfit.models.robust.leverage import MOST_EXCESS, FarRows, Limits
+from quorumfit.models.robust.quadratics import RESIDUAL_WEIGHT
+from quorumfit.models.runs import Runs, SiteArrays
 from quorumfit.models.screens import (
     require,
     require_finite,
@@ -41,6 +45,7 @@ class Sums:
     slope: float  # what the weight would be with ψ′ in place of ψ(u) / u
     n_counted: float
     squares: float  # of the rows' scores
+    pearson: float  # the same, each over its variance at unit dispersion
     variances: float  # what the variance function expects of those squares
     fourth_powers: float  # of the scales
     n_doubted: float  # the rows in long tails that do not count
@@ -55,6 +60,8 @@ class Sums:
     evidence: Evidence | None
     meat: Floats | None
     excess: Floats | None  # what the information has beyond that with ψ′
+    n_levels: float  # of sites, which were fitted to these rows too
+    sites: SiteSums | None
 
     def __getstate__(self) -> dict[str, Any]:
         """Most bins of the table are empty, and it is most of the traffic."""
@@ -75,6 +82,7 @@ class Summary:
     weight: float
     n_seen: int
     tally: Tally | None
+    site_counts: Ints | None = None  # those of the tally, for each site of a bundle
 
 
 @dataclass(frozen=True)
@@ -90,25 +98,30 @@ class Summarize:
     entering: Flags | None = None  # the groups just admitted, whose rows need not fit yet
     is_audit: bool = False
     with_mask: bool = False
+    rejected: tuple[Ints, ...] = ()  # for each estimate, the sites that bundles are to leave out
 
     def __call__(self, shard: Shard) -> Summary:
-        design, tallier = self.problem.design, Tallier(self.with_mask)
-        adders = [_Adder(self, estimate) for estimate in self.estimates]
+        problem, tallier, by_site = self.problem, Tallier(self.with_mask), SiteArrays()
+        adders = [_Adder(self, at) for at in range(len(self.estimates))]
         n_rows, weight, n_seen = 0, 0.0, 0
-        for chunk in self.problem.chunks(shard, self.on_sample):
+        for leveled in leveled_chunks(problem, shard, self.estimates, self.limits, self.on_sample):
+            chunk, flags = leveled.chunk, np.zeros(len(leveled.chunk.z), dtype=bool)
             n_rows += int(np.count_nonzero(chunk.weights))
             weight, n_seen = weight + float(chunk.weights.sum()), n_seen + len(chunk.z)
-            far, flags = self.limits.far_rows(design, chunk), np.zeros(len(chunk.z), dtype=bool)
-            rebased = chunk if self.basis is None else replace(chunk, z=chunk.z @ self.basis)
             for estimate, adder in zip(self.estimates, adders, strict=True):
-                judged = estimate.judge(design, chunk, far, self.limits.is_normal)
-                adder.add(chunk, rebased, far, judged)
-                if self.is_audit and self.problem.settings.max_outliers:
+                judged = adder.add(leveled)
+                if self.is_audit and problem.settings.max_outliers:
                     flags |= estimate.outlier_scores(judged) > estimate.weighting.cutoff
+                elif self.is_audit and estimate.is_numeric:
+                    flags |= np.isinf(judged.rows.residuals)  # The family cannot have these.
             if self.is_audit:
                 tallier.add(chunk, flags)
-        tally = tallier.tally() if self.is_audit else None
-        return Summary(tuple(adder.total() for adder in adders), n_rows, weight, n_seen, tally)
+            if self.is_audit and leveled.runs and problem.sampler.layout.bundles:
+                is_complete = chunk.leverage >= 0
+                counts = leveled.runs.sum([is_complete, ~is_complete, flags & is_complete])
+                by_site.add(chunk, counts=counts.T)
+        tally, sums = tallier.tally() if self.is_audit else None, [one.total() for one in adders]
+        return Summary(tuple(sums), n_rows, weight, n_seen, tally, by_site.get("counts"))
 
     def screen(self, answer: Summary, n_rows: int | None) -> None:
         problem = self.problem
@@ -120,7 +133,11 @@ class Summarize:
             self._screen_sums(estimate, sums, answer.weight * (1 + 1e-9))
         if self.is_audit:
             assert answer.tally is not None
-            require_tally(answer.tally, n_rows, self.with_mask)
+            require_tally(tally := answer.tally, n_rows, self.with_mask)
+            if (counts := answer.site_counts) is not None:
+                totals = [tally.n_rows, tally.n_missing, tally.n_outliers]
+                adds_up = counts.min() >= 0 and counts.sum(axis=0).tolist() == totals
+                require(adds_up and counts.dtype.kind == "i", "its sites do not add up")
 
     def _screen_sums(self, estimate: Estimate, sums: Sums, weight: float) -> None:
         size, table = len(estimate.parameters), sums.table
@@ -131,7 +148,9 @@ class Summarize:
         require_finite(table, estimate.weighting.table_shape, "histogram")
         require(table.min() >= 0 and table[0].sum() <= weight, "its histogram does not add up")
         require(0 <= sums.n_counted <= weight, "it counts more rows than it has")
-        sizes = np.array([sums.loss, sums.weight, sums.squares, sums.variances, abs(sums.slope)])
+        sizes = np.array(
+            [sums.loss, sums.weight, sums.squares, sums.pearson, sums.variances, abs(sums.slope)]
+        )
         require(sizes.min() >= 0 and sizes.max() < np.inf, "its sums are impossible")
         # Cauchy and Schwarz bound the score of the intercept by the rows' squared scores.
         require(sums.score[0] ** 2 <= weight * sums.squares * (1 + 1e-9), "its score is impossible")
@@ -143,8 +162,11 @@ class Summarize:
             require((matrix is not None) == is_wanted, "it is incomplete")
             if matrix is not None:
                 require_gram(matrix, size, "information")
+        require(0 <= sums.n_levels < np.inf, "its sums are impossible")
+        if sums.sites is not None:
+            sums.sites.screen(self.problem, estimate, weight, self.is_audit)
         if sums.evidence is not None:
-            counts = (5, 5, 2, len(sums.totals))
+            counts = (5, 5, 3, len(sums.totals))
             for array, count in zip(vars(sums.evidence).values(), counts, strict=True):
                 require_finite(array, (count, self.limits.n_groups), "evidence")
             require(sums.evidence.variances.min() >= 0, "it has a negative variance")
@@ -153,17 +175,19 @@ class Summarize:
 class _Adder:
     """Builds the `Sums` of one estimate, chunk by chunk."""
 
-    def __init__(self, question: Summarize, estimate: Estimate) -> None:
-        self._question, self._estimate = question, estimate
+    def __init__(self, question: Summarize, at: int) -> None:
+        self._question, self._at = question, at
+        self._estimate = estimate = question.estimates[at]
         self._design = design = question.problem.design
         family, is_audit = self._estimate.family, question.is_audit
         has_excess = is_audit and self._estimate.is_trimmed
-        self._matrices = [
-            MatrixSum(design, family) if is_wanted else None
-            for is_wanted in (question.with_information, is_audit, has_excess)
-        ]
+        wanted = {"information": question.with_information, "meat": is_audit, "excess": has_excess}
+        self._matrices = {
+            name: MatrixSum(design, family) if w else None for name, w in wanted.items()
+        }
+        self._sites = SiteAdder(question.problem, estimate, not question.on_sample, is_audit)
         self._score = np.zeros(len(self._estimate.parameters))
-        self._scalars = {field.name: 0.0 for field in fields(Sums) if field.type is float}
+        self._scalars: Any = {field.name: 0.0 for field in fields(Sums) if field.type is float}
         self._totals = family.statistics(
             np.empty((0, question.problem.sampler.layout.n_targets))
         ).sum(axis=1)
@@ -172,20 +196,38 @@ class _Adder:
         self._calibration = np.zeros((3, 3))
         self._evidence = EvidenceSum(estimate, question.limits.n_groups, question.entering)
 
-    def add(self, chunk: Chunk, rebased: Chunk, far: FarRows, judged: Judged) -> None:
-        family, weighting, rows = self._estimate.family, self._estimate.weighting, judged.rows
+    def add(self, leveled: Leveled) -> Judged:
+        question, family, weighting = (
+            self._question,
+            self._estimate.family,
+            self._estimate.weighting,
+        )
+        chunk, far, runs = leveled[:3]
+        rows, levels = leveled.rows[self._at], leveled.levels[self._at]
+        judged = self._estimate.judge(rows, chunk, far, question.limits.is_normal)
+        if runs and levels and self._estimate.is_numeric:
+            judged = judged._replace(allowed=judged.allowed * runs.spread(levels.stretch()))
+        rebased = chunk if question.basis is None else replace(chunk, z=chunk.z @ question.basis)
+        shares, credited = self._credited(chunk, runs)
         eligible, robust = chunk.weights, weighting.weights(rows, judged.allowed)
         if len(judged.left_out):
             eligible = eligible.copy()
             eligible[judged.left_out] = 0
         if len(far.rows) and not self._question.on_sample:
-            entering = self._evidence.add(chunk, far, judged)
+            entering = self._evidence.add(credited, far, judged)
             eligible[entering], robust[entering] = chunk.weights[entering], 1
+        likelihood = rows.likelihood
+        if runs:
+            likelihood = penalized(likelihood, rows, levels, runs) if levels else likelihood
+            self._sites.add(
+                chunk, rebased, runs, judged, likelihood, eligible * robust, shares, levels
+            )
+            if credited is not chunk:
+                chunk, eligible = credited, eligible * runs.spread(shares)
         weights, counted = eligible * robust, eligible * (robust > 0)
-        likelihood = family.likelihood(rows.y, rows.eta, rows.extras)
         pulls = likelihood.scores * weights
         self._score += score_of(self._design, rebased, family, pulls)
-        self._totals += family.statistics(rows.y) @ weights
+        self._totals += rows.statistics(chunk.offsets) @ weights
         slopes, variances = weighting.slopes(robust), np.square(judged.scales)
         doubted = judged.left_out[judged.n_unproven :]
         doubted_weights = chunk.weights[doubted] * robust[doubted]
@@ -205,15 +247,26 @@ class _Adder:
         }
         for name, value in scalars.items():
             self._scalars[name] += float(value)
-        self._add_matrices(rebased, likelihood, eligible, robust, slopes)
+        self._add_matrices(rebased, levels and runs, likelihood, eligible, robust, slopes)
+        if runs and levels and levels.n_fitted.min() < 2:  # A level fits its only row exactly.
+            eligible = eligible * (runs.spread(levels.n_fitted > 1) | (robust == 0))
         weighting.tabulate(rows, judged.allowed, eligible, self._table)
         if isinstance(weighting, ResidualWeighting):
-            curvatures = likelihood.curvature(0, 0)
-            self._calibration += weighting.calibration(rows, curvatures, judged.allowed, weights)
+            self._scalars["pearson"] += float((weights * rows.pearson) @ rows.pearson)
+            self._calibration += weighting.calibration(rows, judged.allowed, weights)
             stride = 1 if len(weights) <= _MOST_SORTED else len(weights) // 500
             self._fitted.append(rows.eta[0, ::stride][counted[::stride] > 0])
         if len(self._design.indicators):
             self._add_terms(chunk, far, judged, counted)
+        return judged
+
+    def _credited(self, chunk: Chunk, runs: Runs | None) -> tuple[Floats, Chunk]:
+        """Return what each site counts for, and the chunk with its weights multiplied by that."""
+        rejected = self._question.rejected
+        if runs is None or chunk.sites is None or not len(rejected[self._at]):
+            return np.ones(len(runs or ())), chunk
+        shares = np.where(np.isin(chunk.sites[runs.starts], rejected[self._at]), RESIDUAL_WEIGHT, 1)
+        return shares, replace(chunk, weights=chunk.weights * runs.spread(shares))
 
     def _add_terms(self, chunk: Chunk, far: FarRows, judged: Judged, counted: Floats) -> None:
         """Count how each level's rows fare, so that none is lost whole."""
@@ -234,35 +287,40 @@ class _Adder:
     def _add_matrices(
         self,
         chunk: Chunk,
+        runs: Any,
         likelihood: Likelihood,
         eligible: Floats,
         robust: Floats,
         slopes: Floats | None,
     ) -> None:
-        information, meat, excess = self._matrices
+        """Given `runs`, also keep what is needed to eliminate their levels."""
         scores = likelihood.scores
-        if information:
-            information.add(
-                chunk, self._estimate.weighting.curvature(likelihood), eligible * robust
-            )
-        if meat:
-            meat.add(chunk, lambda a, b: scores[a] * scores[b], eligible * robust**2)
-        if excess and slopes is not None:
-            excess.add(chunk, likelihood.curvature, eligible * (robust - slopes).clip(0))
+        parts = {"information": (self._estimate.weighting.curvature(likelihood), robust)}
+        if self._matrices["meat"]:
+            # Copies of a row vary one by one, and a row that stands for many varies as one.
+            n_at_once = 1 if self._question.problem.settings.has_copies else chunk.weights
+            parts["meat"] = lambda a, b: scores[a] * scores[b], robust**2 * n_at_once
+        if self._matrices["excess"] and slopes is not None:
+            parts["excess"] = likelihood.curvature, (robust - slopes).clip(0)
+        for name, (entry, weights) in parts.items():
+            if matrix := self._matrices[name]:
+                matrix.add(chunk, entry, eligible * weights)
+            if runs:
+                self._sites.add_matrix(name, chunk, runs, entry, eligible * weights)
 
     def total(self) -> Sums:
-        information, meat, excess = (one.total() if one else None for one in self._matrices)
+        matrices: Any = {name: one.total() if one else None for name, one in self._matrices.items()}
+        score, self._scalars["n_levels"], sites = self._sites.total(self._score, matrices)
         fitted = sketch(np.sort(np.concatenate(self._fitted)), _N_FITTED)
         return Sums(
-            score=self._score,
-            information=information,
+            score=score,
             totals=self._totals,
             table=self._table,
             fitted=fitted,
             terms=self._terms,
             calibration=self._calibration,
             evidence=self._evidence.total,
-            meat=meat,
-            excess=excess,
+            sites=sites,
+            **matrices,
             **self._scalars,
         )

@@ -22,6 +22,9 @@ _NEAR_MISSES, _TUNINGS = (0.004, 0.02, 0.05), (7.0, STANDARD_TUNING, 3.2)
 _CLEAR_FOR_FEW = 25.0
 #: Amid even, normal noise, a stratum of this many times the others' scale is full of far errors.
 _LEAP = 2.0
+#: Beyond a family's own variance, no stratum's scale differs from the typical one by more than this
+#: factor. Without a bound, errors fill the stratum where they lie nearest, and spread from there.
+_MOST_UNEVEN = 1.4
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Tuner:
     majority: Majority
     s_scale: float | None
     is_classical: bool
+    has_own_variance: bool  # the family says how the variance grows with the mean
 
     def updated(
         self, old: ResidualWeighting, table: Floats, resolution: float
@@ -42,7 +46,8 @@ class Tuner:
         free = free if free.below(old.cutoff).n_rows >= 2 else everyone
         is_plain = old.tuning == np.inf
         variance, tuning = self._plain(free, old) if is_plain else self._trimmed(free, old)
-        variance = VarianceFunction(variance.fitted, np.maximum(variance.scales, resolution))
+        least = max(resolution, old.ties.least_scale)
+        variance = VarianceFunction(variance.fitted, np.maximum(variance.scales, least))
         restated = everyone.in_scales(variance)
         sizes = restated.sizes
         keep = 1 - self.majority.max_outliers
@@ -69,7 +74,10 @@ class Tuner:
     ) -> ResidualWeighting:
         """Return the cut for a start, from the sizes of its residuals among a sample's rows."""
         table, scales = np.zeros(trimmed.table_shape), trimmed.variance(residuals)
-        weights, step = shares * min(n_rows, len(residuals)), trimmed.ties.step
+        weights, step = (
+            shares * min(n_rows, len(residuals)),
+            trimmed.ties.blur,
+        )
         count_residuals(residuals, scales, weights, residuals, np.empty(0), step, table[0])
         plain = self.updated(replace(trimmed, tuning=np.inf), table, trimmed.resolution)
         if self.majority.has_few_rows:
@@ -78,7 +86,12 @@ class Tuner:
         return plain
 
     def _plain(self, free: Residuals, old: ResidualWeighting) -> tuple[VarianceFunction, float]:
-        return free.variance(old.cutoff), np.inf
+        variance = free.variance(old.cutoff)
+        if self.has_own_variance:
+            typical = np.median(variance.scales)
+            scales = variance.scales.clip(typical / _MOST_UNEVEN, typical * _MOST_UNEVEN)
+            variance = VarianceFunction(variance.fitted, scales)
+        return variance, np.inf
 
     def _trimmed(self, free: Residuals, old: ResidualWeighting) -> tuple[VarianceFunction, float]:
         majority = self.majority

@@ -4,17 +4,22 @@ Most faults shift or stretch a shard's targets, and a test of just that is the m
 shards are compared in two views: along the fit, and in all its parameters.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from quorumfit.contracts import Flags
+from quorumfit.contracts import Flags, Floats
 from quorumfit.models.glm.label_noise import slope_signs
+from quorumfit.models.glm.problem import Problem
+from quorumfit.models.glm.sites.elimination import centered
 from quorumfit.models.glm.target import Sizes, Target
 from quorumfit.models.robust.quadratics import Quadratics
 from quorumfit.models.robust.views import CLEAR, View, agreeing
 from quorumfit.numerics.quantiles import weighted_median
 
+#: A shard that is rejected this many times stays so, or one on the border could flip for ever.
+MOST_REJECTIONS = 4
 #: The offsets that matter in the two views, in noise scales and in log odds. With these, about 1%
 #: of the benchmarks' honest real sites are rejected.
 _MATERIAL_RESIDUALS, _MATERIAL_LABELS = (1.0, 2.0), (1.5, 3.0)
@@ -29,52 +34,107 @@ _STUCK_ROWS, _STUCK = 10, 1 / 30
 _REVERSED = 4.0
 
 
-def judge_residuals(target: Target, sizes: Sizes, heard: Flags, before: Flags) -> Flags:
+class Moments(NamedTuple):
+    """One view of the shards' residuals."""
+
+    model: Quadratics
+    squares: Floats
+    counts: Floats
+    usual: Any = 1.0  # the variance that the squares are expected to have
+    loudest: Any = 1.0  # and that by which chance goes
+
+
+def judge_residuals(
+    problem: Problem, target: Target, sizes: Sizes, heard: Flags, before: Flags
+) -> Flags:
     """Return the shards of a regression that stay."""
-    sums = np.zeros((len(heard), 3, 3))
+    sums, whole = np.zeros((len(heard), 3, 3)), target.quadratics
     sums[list(target.sums)] = [one.calibration for one in target.sums.values()]
-    along, whole = Quadratics.of(sums[:, :2, :2].copy(), sums[:, 2, :2].copy()), target.quadratics
+    sums = centered(sums) if problem.settings.site_effects else sums
+    along = Quadratics.of(sums[:, :2, :2], sums[:, 2, :2].copy())
     expected = target.each(lambda s: s.variances / s.weight if s.variances else 1.0)
     # The noisiest rows tend to have the most leverage, so chance goes by their variance.
     loudest = target.each(lambda s: s.fourth_powers / s.variances if s.variances else 1.0)
     expected, loudest = (np.where(one > 0, one, 1.0) for one in (expected, loudest))
-    counts = target.each(lambda s: s.weight)
-    parts: tuple[Any, ...] = (
-        (along, sums[:, 2, 2], counts, 1.0, 1.0),
-        (whole, target.each(lambda s: s.squares), whole.informations[:, 0, 0], expected, loudest),
+    parts = (
+        Moments(along, sums[:, 2, 2], target.each(lambda s: s.weight)),
+        Moments(
+            whole, target.each(lambda s: s.squares), whole.informations[:, 0, 0], expected, loudest
+        ),
     )
-    views, is_stuck = [], np.zeros(len(heard), dtype=bool)
-    for (model, squares, n, usual, most), material in zip(parts, _MATERIAL_RESIDUALS, strict=True):
+    weighting: Any = target.estimate.weighting
+    sound = 2 * target.each(lambda sums: weighting.n_fitting(sums.table)) > sizes.n_rows
+    rules = _rules(problem, target, sizes, CLEAR)
+    return agreeing_residuals(
+        parts,
+        problem.settings.has_log_link,
+        sizes.n_rows,
+        sizes.credited * heard,
+        sound,
+        before,
+        *rules,
+    )
+
+
+def _rules(problem: Problem, target: Target, sizes: Sizes, slack: float) -> tuple[bool, float]:
+    """Say whether to seek a bloc, and how far beyond chance a shard must be among like ones."""
+    if problem.sampler.layout.bundles:
+        return False, np.inf  # Their sites are tested one by one, so this test is for lies alone.
+    return sizes.fraction == 1 and not target.has_long_tails, slack
+
+
+def agreeing_residuals(
+    parts: Sequence[Moments],
+    has_log_link: bool,
+    n_rows: Floats,
+    weights: Floats,
+    sound: Flags,
+    before: Flags,
+    seeks_bloc: bool,
+    slack: float = CLEAR,
+) -> Flags:
+    """Test shards or sites along the fit and then, if that view is given, in all parameters."""
+    views: list[View] = []
+    for (model, squares, n, usual, most), material in zip(parts, _MATERIAL_RESIDUALS, strict=False):
         left = np.maximum(squares - model.statistics(model.steps), 0)
-        spare = (1 - model.ranks / np.maximum(sizes.n_rows, 1)).clip(0.2)
+        spare = (1 - model.ranks / np.maximum(n_rows, 1)).clip(0.2)
         observed = left / np.maximum(n * spare, 1e-300)
-        typical = float(weighted_median(observed / usual, sizes.credited * (n > 0) + 1e-300))
-        if model is along:
+        typical = float(weighted_median(observed / usual, weights * (n > 0) + 1e-300))
+        if not views:
             is_stuck = (observed < _STUCK**2 * typical) & (n >= _STUCK_ROWS) & (squares > n / 4)
         # A noisy site pulls harder by chance, and is not for that reason wrong.
         least = most * max(typical, 0.5)
-        views.append(View([model], n * usual, observed.clip(least, _NOISIEST * least), material))
-    weighting: Any = target.estimate.weighting
-    sound = 2 * target.each(lambda sums: weighting.n_fitting(sums.table)) > sizes.n_rows
-    seeks_bloc = sizes.fraction == 1 and not target.has_long_tails
-    kept = agreeing(views, sizes.credited * heard, sound & ~is_stuck, before, seeks_bloc)
-    return kept & ~is_stuck
+        sizes = n * usual
+        if has_log_link:  # However noisy counts are, a site with twice the rate differs materially.
+            sizes = np.minimum(sizes, model.informations[:, 0, 0] * np.log(2) ** 2)
+        views.append(View([model], sizes, observed.clip(least, _NOISIEST * least), material))
+    return agreeing(views, weights, sound & ~is_stuck, before, seeks_bloc, slack) & ~is_stuck
 
 
-def judge_labels(targets: list[Target], sizes: Sizes, heard: Flags, before: Flags) -> Flags:
+def judge_labels(
+    problem: Problem, targets: list[Target], sizes: Sizes, heard: Flags, before: Flags
+) -> Flags:
     """Return the shards of a classifier that stay."""
     whole = [target.quadratics for target in targets]
     along = [one.quadratics.along_the_fit(one.estimate.parameters) for one in targets]
     traces = np.sum([np.einsum("kii->k", one.informations[:, :-1, :-1]) for one in along], axis=0)
-    pairs = zip((along, whole), _MATERIAL_LABELS, strict=True)
-    views = [View(models, traces, np.ones(len(heard)), material) for models, material in pairs]
     sound, is_reversed = _follow_the_fit(targets, len(heard))
-    has_long_tails = targets[0].has_long_tails
-    seeks_bloc = sizes.fraction == 1 and not has_long_tails
-    slack = _CLEAR_WITH_TAILS if has_long_tails else CLEAR
-    kept = agreeing(views, sizes.credited * heard, sound, before, seeks_bloc, slack)
+    rules = _rules(problem, targets[0], sizes, label_slack(targets[0]))
+    kept = agreeing_labels((along, whole), traces, sizes.credited * heard, sound, before, *rules)
     kept = kept & ~is_reversed
     return kept | any(_loses_a_class(target, kept) for target in targets)
+
+
+def label_slack(target: Target) -> float:
+    return _CLEAR_WITH_TAILS if target.has_long_tails else CLEAR
+
+
+def agreeing_labels(models: Sequence[Sequence[Quadratics]], sizes: Floats, *others: Any) -> Flags:
+    """Like `agreeing_residuals`. The `others` are the arguments of `agreeing`."""
+    pairs = zip(models, _MATERIAL_LABELS, strict=False)
+    return agreeing(
+        [View(own, sizes, np.ones(len(sizes)), material) for own, material in pairs], *others
+    )
 
 
 def _follow_the_fit(targets: list[Target], n_shards: int) -> tuple[Flags, Flags]:

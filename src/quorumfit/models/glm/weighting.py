@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from quorumfit.models.frame import Chunk
 from quorumfit.models.glm.family import Likelihood
 from quorumfit.models.glm.multinomial import Multinomial
 from quorumfit.models.glm.problem import NO_TIES, Ties
+from quorumfit.models.glm.rows import Rows
 from quorumfit.models.robust.cut import within
 from quorumfit.models.robust.residuals import Residuals, VarianceFunction
 from quorumfit.numerics.histograms import N_BINS, count_residuals
@@ -20,6 +20,11 @@ from quorumfit.numerics.residual_sums import calibration_sums
 #: A row in a long tail is doubted if it misses by so many scales, and by so many times what it
 #: would without its far cells. Less loses honest rows of the benchmarks' real tables.
 _WIDE_MISS, _WORSE_FOR_ITS_CELLS = 6.0, 3.0
+#: A far row proves itself if it misses by this many times less than its far cells move its fit.
+#: With 3 or less, rows that are scattered far out at random pass often enough to bend the fit.
+_CLOSER_FOR_ITS_CELLS = 6.0
+#: However noisy counts are, a group of rows whose mean is off by a factor of ten has missed.
+_WIDEST_LOG_SCALE = np.log(10) / _WIDE_MISS
 #: A label is absurd if it is this many times less likely than the least noise would make it.
 _ABSURD = np.exp(1.5)
 #: Past this leverage, a billion scales out, a row is wild and its rounding excuses no more.
@@ -30,20 +35,6 @@ _WINDOW = 2.2
 N_LOGITS, _KNEE = 80, 4.0
 _PLACES = (np.arange(N_LOGITS) + 0.5) * 2 / N_LOGITS - 1
 LOGITS = _KNEE * _PLACES / (1 - np.abs(_PLACES))
-
-
-class Rows(NamedTuple):
-    """Some rows' targets, and what an estimate predicts of them."""
-
-    family: Any
-    y: Floats
-    eta: Floats
-    extras: Floats
-    leverage: Floats
-    ratios: Floats | None  # of each row's noise to that of other levels
-
-    def moved(self, shifts: Floats) -> "Rows":
-        return self._replace(eta=self.eta + shifts)
 
 
 @dataclass(frozen=True)
@@ -82,21 +73,26 @@ class ResidualWeighting:
         return scales
 
     def outlyingness(self, rows: Rows, scales: Floats) -> Floats:
-        return np.abs(rows.family.residuals(rows.y, rows.eta[0])) / scales
+        return np.abs(rows.residuals) / scales
 
     def weights(self, rows: Rows, scales: Floats) -> Floats:
         sizes = self.outlyingness(rows, scales)
         if self.tuning == np.inf:
-            return (sizes <= self.cutoff).astype(np.float64)
+            return (sizes < self.cutoff).astype(np.float64)
         return biweight(sizes / self.tuning)
 
     @property
     def tolerance(self) -> float:
         """How far a group of rows may miss, in scales, and still be no error."""
-        return self.cutoff
+        return min(self.cutoff, _WIDE_MISS)
 
     def curvature(self, likelihood: Likelihood) -> Callable[[int, int], Floats]:
-        return likelihood.curvature
+        return likelihood.observed or likelihood.curvature
+
+    def predictor_scales(self, rows: Rows, scales: Floats) -> Floats:
+        """Restate scales of the residuals as changes of the predictor."""
+        own = scales / np.sqrt(rows.likelihood.curvature(0, 0))
+        return own if rows.family.is_quadratic else np.minimum(own, _WIDEST_LOG_SCALE)
 
     def n_fitting(self, table: Floats) -> float:
         """Count a histogram's rows that fit: for the biweight, net of those that do by chance."""
@@ -106,10 +102,12 @@ class ResidualWeighting:
         return float(sizes @ (2 * within(_WINDOW) - within(2 * _WINDOW)))
 
     def proves(self, far: Rows, near: Rows) -> Flags:
-        """Flag the rows that would be outliers if they lay near, and are closer where they lie."""
+        """Flag the rows that would be outliers if they lay near, and fit far better as they are."""
         scales = self.scales(near)
-        without = self.outlyingness(near, scales)
-        return (without > self.cutoff) & (without > self.outlyingness(far, scales))
+        with np.errstate(invalid="ignore"):
+            gain = np.abs(near.residuals - far.residuals)
+        is_close = gain > _CLOSER_FOR_ITS_CELLS * np.abs(far.residuals)
+        return is_close & (self.outlyingness(near, scales) > self.cutoff)
 
     def doubts(self, far: Rows, near: Rows, margins: Floats) -> Floats:
         """Return a value above one for the rows that miss widely, and only for lying far out."""
@@ -133,7 +131,9 @@ class ResidualWeighting:
     def tabulate(self, rows: Rows, scales: Floats, weights: Floats, table: Floats) -> None:
         """Add the residuals to a histogram. Those of atoms have a second one."""
         assert self.strata is not None
-        residuals, edges = rows.family.residuals(rows.y, rows.eta[0]), _between(self.strata)
+        residuals, edges = rows.residuals, _between(self.strata)
+        if self.ties.step:  # It is in the target's units.
+            residuals, scales = residuals * (deviations := rows.deviations()), scales * deviations
         parts = [weights]
         if len(table) > 1:
             at_atom = weights * np.isin(rows.y[:, 0], self.ties.atoms)
@@ -141,15 +141,13 @@ class ResidualWeighting:
         for part, counts in zip(parts, table, strict=True):
             count_residuals(residuals, scales, part, rows.eta[0], edges, self.ties.step, counts)
 
-    def calibration(
-        self, rows: Rows, curvatures: Floats, scales: Floats, weights: Floats
-    ) -> Floats:
+    def calibration(self, rows: Rows, scales: Floats, weights: Floats) -> Floats:
         """Return the sums of squares and products of 1, the fitted value and the residual.
 
         All are in scales, so that a shard's few largest rows do not speak for it.
         """
-        residuals = rows.family.residuals(rows.y, rows.eta[0])
-        return calibration_sums(curvatures, rows.eta[0], residuals, weights, scales)
+        curvatures = rows.likelihood.curvature(0, 0)
+        return calibration_sums(curvatures, rows.eta[0], rows.pearson, weights, scales)
 
     def residuals(self, table: Floats) -> Residuals:
         assert self.strata is not None
@@ -211,16 +209,15 @@ class LabelWeighting:
     def doubts(self, far: Rows, near: Rows, margins: Floats) -> Floats:
         """Return a value above one for the labels that are absurd, and only for lying far out."""
         is_far = (far.eta != near.eta).any(axis=0)
-        return (
-            far.family.likelihood(far.y, far.eta, far.extras).loss
-            * is_far
-            / (self._absurd + margins)
-        )
+        return far.likelihood.loss * is_far / (self._absurd + margins)
 
     @property
     def _absurd(self) -> float:
         """The loss of an absurd label."""
         return float(np.log(_ABSURD / self.least_noise))
+
+    def predictor_scales(self, rows: Rows, scales: Floats) -> Floats:
+        return scales
 
     def slopes(self, weights: Floats) -> None:
         return None

@@ -80,10 +80,9 @@ class Homogeneity:
         votes = self.votes
         n_peers = max(votes.sum() ** 2 / (votes @ votes) / 2, 1.0)
         negligible = max(self.negligible, _NEGLIGIBLE_FOR_ONE_PEER / n_peers)
-        return (
-            self.overdispersion * chdtri(np.maximum(self.dof, 1), FALSE_ALARM / len(votes))
-            + self.size * negligible**2
-        )
+        dofs, at = np.unique(np.maximum(self.dof, 1), return_inverse=True)
+        by_chance = chdtri(dofs, FALSE_ALARM / len(votes))[at]
+        return self.overdispersion * by_chance + self.size * negligible**2
 
     def _typical_excess(self, statistics: Floats) -> float:
         return float(

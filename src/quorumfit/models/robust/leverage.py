@@ -164,8 +164,13 @@ class Limits:
             len(sample.z),
         )
 
-    def confirmed(self, seen: list["Outskirts"], weights: Floats, max_outliers: float) -> "Limits":
-        """Keep the clusters, and the limit of the distance, at which all samples show a gap."""
+    def confirmed(
+        self, seen: list["Outskirts"], weights: Floats, max_outliers: float
+    ) -> tuple["Limits", float]:
+        """Keep the clusters, and the limit of the distance, at which all samples show a gap.
+
+        Also return how many rows lie past those gaps.
+        """
         counts = weights @ [one.distances for one in seen]
         between, members = np.tensordot(weights, [one.valleys for one in seen], 1).T
         limit, has_collapsed = cut(counts, DISTANCES, 1 - max_outliers)
@@ -175,9 +180,12 @@ class Limits:
         has_collapsed &= not (2 * members > n_rows).any()
         no_gaps = np.concatenate([np.zeros(len(self.cells), bool), ~are_real, [not has_collapsed]])
         is_normal = _are_normal(counts * within(limit), self.whitener.shape[1])
-        return replace(
+        limits = replace(
             self, distance=limit if self.distance < np.inf else np.inf, is_normal=is_normal
-        ).admitting(no_gaps)
+        )
+        return limits.admitting(no_gaps), members @ are_real + has_collapsed * counts @ (
+            1 - within(limit)
+        )
 
 
 @dataclass(frozen=True)

@@ -8,19 +8,20 @@ import numpy as np
 from quorumfit.contracts import Flags, Floats
 from quorumfit.models.design import Factor, stretch, weighted_sum
 from quorumfit.models.robust.bloc import find_bloc, widest_direction
+from quorumfit.numerics import cholesky
 
 #: A shard that is set aside keeps this much weight, which decides only what no other shard sees.
-_RESIDUAL_WEIGHT = 1e-8
+RESIDUAL_WEIGHT = 1e-8
 
 
 class _Plain:
     """The equations of a few parameters that have no structure."""
 
     def __init__(self, size: int) -> None:
-        self.size, self._order, self._rounding = size, np.arange(size), np.zeros(size)
+        self.size, self.order, self.rounding = size, np.arange(size), np.zeros(size)
 
     def factor(self, matrix: Floats) -> Factor:
-        return Factor.of(matrix, self._order, self._rounding)
+        return Factor.of(matrix, self.order, self.rounding)
 
 
 class Quadratics:
@@ -36,24 +37,30 @@ class Quadratics:
         self.scores, self.steps = np.zeros((2, n_shards, size))
         self.ranks = np.zeros(n_shards)
 
-    def solve(self, shards: Sequence[int]) -> None:
+    def solve(self, shards: Sequence[int] | slice) -> None:
         """Find some shards' own steps."""
-        ridge = self._own_ridge and self._own_ridge * np.eye(self.scores.shape[1])
-        for shard in shards:
-            information = self.informations[shard] + ridge
-            factor = self.equations.factor(information)
-            self.steps[shard] = step = factor.solve(self.scores[shard])
-            self.ranks[shard] = factor.rank
-            if not self._own_ridge:
-                # Through its own information, a shard cannot pull on what it claims not to see.
-                self.scores[shard] = information @ step
+        informations = self.informations[shards]
+        self.steps[shards], self.ranks[shards] = self._solved(
+            informations, self.scores[shards], self._own_ridge
+        )
+        if not self._own_ridge:
+            # Through its own information, a shard cannot pull on what it claims not to see.
+            self.scores[shards] = stretch(informations, self.steps[shards])
+
+    def _solved(self, matrices: Floats, rights: Floats, ridge: float) -> tuple[Floats, Floats]:
+        """Return each system's solution and rank."""
+        answers, ranks, equations = np.empty(rights.shape), np.empty(len(rights)), self.equations
+        terms = np.full(equations.size, float(ridge)), equations.rounding, equations.order
+        matrices, rights = np.ascontiguousarray(matrices), np.ascontiguousarray(rights)
+        cholesky.solve_each(matrices, *terms, rights, answers, ranks)
+        return answers, ranks
 
     @classmethod
     def of(cls, informations: Floats, scores: Floats, own_ridge: float = 0.0) -> "Quadratics":
         """Return models of a few parameters."""
         small = cls(_Plain(scores.shape[1]), len(scores), own_ridge)
-        small.informations, small.scores = informations, scores
-        small.solve(range(len(scores)))
+        small.informations, small.scores = np.ascontiguousarray(informations), scores
+        small.solve(slice(None))
         return small
 
     def along_the_fit(self, parameters: Floats) -> "Quadratics":
@@ -73,7 +80,7 @@ class Quadratics:
         loudest = max(traces[kept].max(), 1e-300)
         # Neither far-out rows nor a far-out step may make such a shard heard.
         volume = np.maximum(traces / loudest, 1) * np.maximum(np.abs(self.steps).max(axis=1), 1)
-        return weights * np.where(kept, 1.0, _RESIDUAL_WEIGHT / volume)
+        return weights * np.where(kept, 1.0, RESIDUAL_WEIGHT / volume)
 
     def pooled(self, shares: Floats) -> tuple[Floats, Floats]:
         return shares @ self.scores, weighted_sum(shares, self.informations)
@@ -94,16 +101,10 @@ class Quadratics:
 
     def chow(self, kept: Flags, shards: Flags) -> Floats:
         """Return what is left of the statistics once the pooled shards give way (Chow's test)."""
-        information, offsets, left = (
-            self.pooled(self.shares(kept, np.ones(len(kept))))[1],
-            self.offsets(kept),
-            [],
-        )
-        for shard in np.flatnonzero(shards):
-            own, offset = self.informations[shard], offsets[shard]
-            joint = self.equations.factor(information + own)
-            left.append(offset @ own @ joint.solve(information @ offset))
-        return np.array(left)
+        information = self.pooled(self.shares(kept, np.ones(len(kept))))[1]
+        own, offsets = self.informations[shards], self.offsets(kept)[shards]
+        joint = self._solved(own + information, offsets @ information, 0.0)[0]
+        return np.einsum("ki,ki->k", offsets, stretch(own, joint))
 
     def bloc(self, kept: Flags, votes: Floats, variances: Floats) -> Flags:
         """Flag a minority of the kept shards that pull one way."""

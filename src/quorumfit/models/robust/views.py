@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.special import chdtri
+from scipy.special import chdtri, ndtri
 
 from quorumfit.contracts import Flags, Floats
 from quorumfit.models.robust.bloc import FEWEST_SHARDS
 from quorumfit.models.robust.homogeneity import FALSE_ALARM, Homogeneity
 from quorumfit.models.robust.quadratics import Quadratics
+from quorumfit.numerics.quantiles import NORMAL_MAD
 
 _MOST_STARTS = 8
 #: Among sites that differ, a faulty one lies this many times as far out as the typical one. On the
@@ -75,11 +76,14 @@ def agreeing(
     factor `slack`, unless those beyond it are also alike among themselves.
     """
 
+    # Among hundreds of honest sites, some lie that far out by chance.
+    far = max(_APART, -float(ndtri(0.05 / len(weights))) / NORMAL_MAD)
+
     def passing(kept: Flags, slack: float | None) -> Flags:
         for view in views:
             test = view.test(weights, sound & kept)
             if slack is None:
-                test = replace(test, negligible=view.material, far=_APART, spreads=0.0)
+                test = replace(test, negligible=view.material, far=far, spreads=0.0)
             else:
                 test = replace(test, overdispersion=slack)
             if (view.measure(kept) > test.least_limits)[kept].any():

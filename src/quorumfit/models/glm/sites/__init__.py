@@ -1,0 +1,1 @@
+"""Sites within a shard: their own levels, their sums, and the verdict on each."""
