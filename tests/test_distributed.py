@@ -417,3 +417,15 @@ def test_the_learner_can_be_tuned_in_a_pipeline(clean):
     pipeline = make_pipeline(StandardScaler(), DistributedRobust(Ridge(), n_shards=3))
     search = GridSearchCV(pipeline, {"distributedrobust__estimator__alpha": [1e4, 1]}, cv=2)
     assert list(search.fit(clean.X, clean.y).best_params_.values()) == [1]
+
+
+def test_sites_that_differ_by_more_than_their_noise_are_not_accused():
+    rng = np.random.default_rng(0)
+    X, site = rng.normal(size=(6_000, 2)), np.arange(6_000) % 40
+    y = X @ [2, -1] + rng.normal(0, 1, 40)[site] + rng.normal(0, 0.1, 6_000)
+    y[site == 3] += 30 * X[site == 3, 1]
+
+    model = DistributedRobust(LinearRegression()).fit(X, y, shards=site)
+
+    assert model.shards_.index[model.shards_.status != "ok"].tolist() == [3]
+    assert "its own fit has x1 = 2" in model.shards_.reason[3]

@@ -1,9 +1,9 @@
 """The one driver: every model on every engine runs these rounds."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
-from quorumfit.contracts import Check, CheckedModel, Fit, Model, Outcome, Panel, Question
+from quorumfit.contracts import Answers, Check, CheckedModel, Fit, Model, Outcome, Panel, Question
 
 #: Fits settle in a handful of rounds; only small, awkward data comes near this.
 MAX_REFINEMENTS = 200
@@ -11,6 +11,15 @@ MAX_REFINEMENTS = 200
 _MOST_STARTS = 3
 #: A penalty, or a robust loss, may leave a fit without signal this far behind a constant.
 _SLACK = 0.05
+
+
+@runtime_checkable
+class CalibratedModel(Protocol):
+    """A model that must see how rows lie around its fused estimate before it can flag any."""
+
+    def measure(self) -> Question[Any] | None: ...
+
+    def calibrate(self, misfits: Answers[Any]) -> None: ...
 
 
 def fit_by_quorum(
@@ -21,6 +30,8 @@ def fit_by_quorum(
     proposals = panel.ask(model.propose(surveys), "propose")
     if not refine:
         model.fuse(proposals)
+        if isinstance(model, CalibratedModel) and (question := model.measure()):
+            model.calibrate(panel.ask(question, "measure"))
         return _with_flaw(model.conclude(panel.ask(model.audit(with_mask), "audit")))
     ballots = panel.ask(model.nominate(proposals), "vote")
     first = outcome = _refined(model, panel, model.elect(ballots), with_mask)

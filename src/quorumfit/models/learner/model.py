@@ -6,21 +6,25 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
+from scipy.special import chdtri
 from sklearn.base import clone
 
 from quorumfit.contracts import Answers, Flags, Floats, Outcome, QuorumError, Tally
 from quorumfit.models.learner.design import Design
-from quorumfit.models.learner.families import Parts, flatten, unflatten
-from quorumfit.models.learner.questions import Audit, Estimate, Learn, Setting
+from quorumfit.models.learner.families import Linear, Parts, flatten, unflatten
+from quorumfit.models.learner.questions import Audit, Estimate, Learn, Measure, Setting
+from quorumfit.models.robust.homogeneity import Homogeneity
+from quorumfit.models.robust.views import CLEAR
 from quorumfit.models.sampling import Sampler
 from quorumfit.models.survey import Sketch, Survey
 from quorumfit.numerics.fusion import fuse_arrays
+from quorumfit.numerics.quantiles import pooled_sketches
 
 _SURVEY_ROWS = 64
-# An estimate this many times as far from the fused one as is usual is reported as outvoted.
-_FAR = 10
 # A median this many times as far out as the usual estimate is worse than no fusion at all.
 _ASTRAY = 2
+# Outliers in 30% of the rows make the lower quartile of squared residuals this many times as large.
+_BY_OUTLIERS = 2.1
 _MISLED = (
     "The columns' units hid some shards' errors from the median, so it was taken on standardised "
     "columns."
@@ -43,6 +47,7 @@ class _Spread:
     distances: Floats
     rounding: float
     offset: float = 0.0  # of the median that was taken in raw units
+    dof: float = 1.0  # in about how many directions the estimates spread
 
     @property
     def is_misled(self) -> bool:
@@ -51,7 +56,12 @@ class _Spread:
     def outvoted(self, n_rows: Floats) -> Flags:
         # A small shard's estimate strays further for no fault of its own.
         strays = self.distances * np.sqrt(np.minimum(n_rows / max(np.median(n_rows), 1), 1))
-        return strays > max(_FAR * float(np.median(self.distances)), self.rounding)
+        # A learner gives no standard errors, so the typical estimate shows what chance allows.
+        usual, ones = max(float(np.median(self.distances)), 1e-300), np.ones(len(strays))
+        with np.errstate(over="ignore", invalid="ignore"):
+            statistics = np.fmin(strays / usual, 1e100) ** 2 * chdtri(self.dof, 0.5)
+        test = Homogeneity(self.dof * ones, ones, ones, ones > 0, overdispersion=CLEAR)
+        return (statistics > test.limits(statistics)) & (strays > self.rounding)
 
 
 class LearnerModel:
@@ -95,13 +105,26 @@ class LearnerModel:
                 parts, distances = _median_of(own, spread.distances), spread.distances
                 self._notes.append(_MISLED)
             far = spread.outvoted(proposals.n_rows[voters])
-            reason = "its estimate lies far from the others', and was outvoted"
-            self._rejected |= dict.fromkeys(shards[far].tolist(), reason)
+            for at in np.flatnonzero(far):
+                self._rejected[int(shards[at])] = f"{self._how(own[at], parts)}, and was outvoted"
         self._fused = family.write(self._blank(), parts, estimates[distances.argmin()].helpers)
         self._distances[shards] = distances
         self._notes += _unseen(self._terms, estimates)
         cutoffs = sorted(estimate.cutoff for estimate in estimates)
         self._cutoff = max(cutoffs[len(cutoffs) // 2], self._resolution() ** 2)
+        self._own_quartile = float(np.median([estimate.quartile for estimate in estimates]))
+
+    def measure(self) -> Measure | None:
+        if self._cutoff == np.inf:
+            return None
+        return Measure(self._setting, self._survey.sampler, self._fused)
+
+    def calibrate(self, misfits: Answers[Floats]) -> None:
+        """Widen the cutoff where sites differ, since a shard's own fit shows only its own noise."""
+        sizes, shares = pooled_sketches(misfits.values, np.ones(len(misfits.values)))
+        if len(sizes) and self._own_quartile > 0:
+            quartile = float(np.quantile(sizes, 0.25, weights=shares, method="inverted_cdf"))
+            self._cutoff *= max(quartile / self._own_quartile / _BY_OUTLIERS, 1)
 
     def _cannot_refine(self, answers: Answers[Any]) -> NoReturn:
         raise TypeError("An arbitrary learner has no loss to vote with and no sums to refine.")
@@ -146,9 +169,7 @@ class LearnerModel:
 
         In raw units, one coefficient's noise can hide any lie about another.
         """
-        frame, setting = self._frame, self._setting
-        dummies = (0, setting.design.n_features(setting.layout) - len(frame.center))
-        units = np.pad(frame.center, dummies), np.pad(frame.scale, dummies, constant_values=1)
+        setting, units = self._setting, self._units
         with np.errstate(over="ignore", invalid="ignore"):
             restated = [setting.family.standardized(parts, *units) for parts in (fused, *own)]
             if not restated[0]:
@@ -156,7 +177,30 @@ class LearnerModel:
             points = np.nan_to_num([flatten(parts) for parts in restated], nan=np.finfo(float).max)
             middle, distances = fuse_arrays(points[1:], "median")
             offset = float(np.linalg.norm(points[0] - middle))
-        return _Spread(distances, _rounding(unflatten(middle, restated[0])), offset)
+            dof = _n_directions(points[1:] - middle, distances)
+        return _Spread(distances, _rounding(unflatten(middle, restated[0])), offset, dof)
+
+    @property
+    def _units(self) -> tuple[Floats, Floats]:
+        """The centre and scale of each of the learner's features."""
+        frame, setting = self._frame, self._setting
+        dummies = (0, setting.design.n_features(setting.layout) - len(frame.center))
+        return np.pad(frame.center, dummies), np.pad(frame.scale, dummies, constant_values=1)
+
+    def _how(self, own: Parts, fused: Parts) -> str:
+        """Say in the user's units where a linear estimate differs most."""
+        family = self._setting.family
+        if not isinstance(family, Linear) or own[0].size != len(self._terms):
+            return "its estimate lies far from the others'"
+        with np.errstate(over="ignore", invalid="ignore"):
+            theirs, ours = (
+                flatten(family.standardized(one, *self._units)[:2]) for one in (own, fused)
+            )
+            at = int(np.nan_to_num(np.abs(theirs - ours)).argmax())
+        if at == len(self._terms):
+            return f"its own fit has {theirs[at]:.4g} for a typical row, not {ours[at]:.4g}"
+        slope, usual = own[0].flat[at], fused[0].flat[at]
+        return f"its own fit has {self._terms[at]} = {slope:.4g}, not {usual:.4g}"
 
     def _resolution(self) -> float:
         """Return the distance from the model that rounding alone explains, in an exact fit."""
@@ -177,6 +221,13 @@ def _unseen(terms: list[str], estimates: list[Estimate]) -> list[str]:
         "Robust… estimator, which pools what the shards have seen."
     )
     return [note] if names else []
+
+
+def _n_directions(offsets: Floats, distances: Floats) -> float:
+    """Return the degrees of freedom of the nearer estimates' squared distances (Satterthwaite)."""
+    near = offsets[distances <= np.median(distances)] / max(np.median(distances), 1e-300)
+    products = np.nan_to_num(near @ near.T)
+    return max(float(np.trace(products) ** 2 / max(np.vdot(products, products), 1e-300)), 1.0)
 
 
 def _rounding(parts: Parts) -> float:

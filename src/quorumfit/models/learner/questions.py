@@ -12,7 +12,8 @@ from quorumfit.contracts import Flags, Floats, Layout, Shard, Tally
 from quorumfit.models.frame import Chunk, Frame
 from quorumfit.models.learner.design import Design
 from quorumfit.models.learner.families import Family, Parts
-from quorumfit.models.screens import require, require_tally
+from quorumfit.models.sampling import Sampler
+from quorumfit.models.screens import require, require_finite, require_tally
 from quorumfit.models.tally import Tallier
 from quorumfit.numerics.quantiles import NORMAL_MAD, weighted_median
 
@@ -50,6 +51,7 @@ class Estimate:
     parts: Parts
     helpers: dict[str, Any]
     cutoff: float  # the squared distance past which this shard would call a row an outlier
+    quartile: float  # the lower one, of its rows' squared distances
     varies: Flags  # the features that take more than one value on this shard
 
 
@@ -64,16 +66,23 @@ class Learn:
         X, y, weights = self._gather(shard)
         self._require_classes(y)
         fitted, family = self._fit(X, y, weights), self.setting.family
-        cutoff = _cutoff(self.setting.misfit(fitted, X, y), weights)
+        squares = self.setting.misfit(fitted, X, y)
+        quartile = (
+            0.0
+            if squares is None
+            else float(np.quantile(squares, 0.25, weights=weights, method="inverted_cdf"))
+        )
         varies = X.min(axis=0) < X.max(axis=0)
-        return Estimate(family.read(fitted), family.helpers(fitted), cutoff, varies)
+        return Estimate(
+            family.read(fitted), family.helpers(fitted), _cutoff(squares, weights), quartile, varies
+        )
 
     def screen(self, answer: Estimate, n_rows: int | None) -> None:
         n_features = self.setting.design.n_features(self.setting.layout)
         self.setting.family.screen(answer.parts, n_features)
         require(answer.varies.shape == (n_features,), "it is malformed")
         require(all(name.startswith("_") for name in answer.helpers), "it is malformed")
-        require(answer.cutoff >= 0, "its outlier cutoff is not a distance")
+        require(answer.cutoff >= 0 and answer.quartile >= 0, "its outlier cutoff is not a distance")
 
     def _gather(self, shard: Shard) -> tuple[Floats, Any, Floats]:
         pieces = [
@@ -112,6 +121,26 @@ class Learn:
                 f"whole numbers of repeats, at most {_MAX_REPEATS} on average."
             )
         return learner
+
+
+@dataclass(frozen=True)
+class Measure:
+    """Asks each shard how far a sample of its rows lie from the fused model."""
+
+    setting: Setting
+    sampler: Sampler
+    fused: Any
+
+    def __call__(self, shard: Shard) -> Floats:
+        chunk = self.sampler.draw(shard, self.sampler.raw_frame)[0]
+        if len(chunk.z) == 0:
+            return np.empty(0)
+        squares = self.setting.misfit(self.fused, *self.setting.arrays(chunk, slice(None)))
+        return np.empty(0) if squares is None else squares.astype(np.float64)
+
+    def screen(self, answer: Floats, n_rows: int | None) -> None:
+        require_finite(answer, (len(answer),), "distances")
+        require(answer.min(initial=0) >= 0, "it has a negative distance")
 
 
 @dataclass(frozen=True)
