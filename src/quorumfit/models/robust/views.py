@@ -14,6 +14,9 @@ from quorumfit.models.robust.quadratics import Quadratics
 from quorumfit.numerics.quantiles import NORMAL_MAD
 
 _MOST_STARTS = 8
+#: A shard can belong to a bloc if it has this much information a parameter, as some thirty labels
+#: have on nine. With more, a classifier misses blocs of such shards.
+_LEAST_INFORMATION = 0.5
 #: Among sites that differ, a faulty one lies this many times as far out as the typical one. On the
 #: benchmarks' real sites, less rejects honest ones and more keeps those in other units.
 _APART = 4.5
@@ -104,7 +107,7 @@ def agreeing(
     strict = passing(clear, 1.0) if seeks_bloc else clear
     for view in views if seeks_bloc and len(weights) >= FEWEST_SHARDS else ():
         for one in view.models:
-            voters = strict & (view.sizes > 5 * view.dof * view.variances)
+            voters = strict & (view.sizes > _LEAST_INFORMATION * view.dof * view.variances)
             strict = strict & ~one.bloc(voters, weights * sound, view.variances)
     if (strict != kept).any() and are_alike(strict):
         kept = strict if are_alike(clear & ~strict) else clear
