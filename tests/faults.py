@@ -10,7 +10,7 @@ import numpy as np
 
 from quorumfit.estimators import base
 
-GARBLES = ("nan", "huge", "flipped", "noise", "shape", "none", "lost")
+GARBLES = ("nan", "huge", "flipped", "noise", "tiny", "reversed", "shape", "none", "lost")
 
 
 @dataclass
@@ -113,6 +113,8 @@ class Garble:
         change = {
             "nan": lambda x: x * np.nan,
             "huge": lambda x: x * 10**6,
+            "tiny": lambda x: x * 1e-9,
+            "reversed": lambda x: np.flip(x).copy() if np.ndim(x) else x,
             "flipped": lambda x: -x,
             "noise": lambda x: x + rng.normal(size=np.shape(x)) * (1 + np.abs(x)),
             "shape": lambda x: np.append(x, 1.0),
@@ -125,6 +127,8 @@ def altered(answer, change):
     if is_dataclass(answer):
         parts = {f.name: altered(getattr(answer, f.name), change) for f in fields(answer)}
         return replace(answer, **parts)
+    if type(answer) is tuple:
+        return tuple(altered(part, change) for part in answer)
     if isinstance(answer, float) or getattr(answer, "dtype", None) == np.float64:
         with np.errstate(all="ignore"):
             return change(answer)

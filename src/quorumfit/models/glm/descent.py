@@ -10,7 +10,7 @@ from operator import add
 
 import numpy as np
 
-from quorumfit.contracts import Flags, Floats
+from quorumfit.contracts import Flags, Floats, Ints
 from quorumfit.models.glm.estimate import Estimate
 from quorumfit.models.glm.newton import NormalEquations
 from quorumfit.models.glm.prior import relaxed
@@ -73,12 +73,16 @@ class Descent:
         self.size = self.remaining = np.inf
         self.wants_information = True
 
-    def absorb(self, replies: dict[int, tuple[Sums, ...]]) -> None:
-        """Take in a round's sums. A shard that missed one round is stood in for by its last."""
+    def absorb(self, replies: dict[int, tuple[Sums, ...]], void: Ints) -> None:
+        """Take in a round's sums. A shard that missed one round is stood in for by its last.
+
+        That is, unless its earlier sums are `void`.
+        """
+        had_sums, self._age[void] = self.heard, np.inf
         was_heard, self._age = self.heard, self._age + 1
         fresh = [j for j, own in replies.items() if was_heard[j] or own[0].information is not None]
         self._age[fresh], self.wants_information = 0, len(fresh) < len(replies)
-        lost = np.flatnonzero(was_heard & ~self.heard).tolist()
+        lost = np.flatnonzero(had_sums & ~self.heard).tolist()
         for at, target in enumerate(self.targets):
             quadratics = target.quadratics
             for shard in fresh:
@@ -87,7 +91,7 @@ class Descent:
                 if sums.information is not None:
                     quadratics.informations[shard], target.drift = sums.information, 0.0
             for shard in lost:
-                del target.sums[shard]
+                target.sums.pop(shard, None)
                 quadratics.informations[shard] = quadratics.scores[shard] = 0
             if self._tests_shards:
                 quadratics.solve(fresh + lost)

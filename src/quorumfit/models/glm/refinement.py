@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import reduce
+from itertools import compress
 from operator import add
 from typing import Any
 
@@ -15,7 +16,7 @@ from quorumfit.models.glm.label_noise import noisy_curve, shows_noise
 from quorumfit.models.glm.levels import MOST_AT_ONCE, Recenter, lost_levels
 from quorumfit.models.glm.multinomial import NoisyLabels
 from quorumfit.models.glm.problem import Problem
-from quorumfit.models.glm.sums import Summarize, Summary
+from quorumfit.models.glm.sums import Summarize
 from quorumfit.models.glm.target import Sizes, Target
 from quorumfit.models.robust.leverage import Limits
 from quorumfit.models.robust.trimming import has_normal_core, should_trim
@@ -27,6 +28,8 @@ _ROUGH, _SETTLED = 1.0, 0.01
 _CONFIRMED = 0.1
 #: Decisions wait no more rounds than this for a fit to come to rest.
 _LONGEST_WAIT = 4
+#: Label noise settles slowly, but in fewer rounds than this unless replies are garbled.
+_LONGEST_WAIT_FOR_LABELS = 25
 #: Data of fewer cells is not worth a saving: it has no rounds on samples, and each has information.
 _SMALL = 400_000
 _MOST_RECENTERINGS = 4
@@ -89,10 +92,17 @@ class Refinement:
 
     def absorb(self, answers: Answers[Any]) -> Sizes:
         """Hand the answers to a `Summarize` to the descents."""
-        summaries: list[Summary] = answers.values
-        self._n_rows[answers.shards] = [one.weight for one in summaries]
+        shards, weights = np.array(answers.shards), np.array([a.weight for a in answers.values])
+        # A shard's rows do not change, so of two replies that differ in weight, one is garbled.
+        is_whole = 2 * weights >= self._n_rows[shards]
+        is_whole |= not is_whole.any()
+        void = shards[weights > 2 * self._n_rows[shards]]
+        if answers.values[0].tally is not None:  # In an audit, no earlier sums can stand in.
+            void = np.union1d(void, np.setdiff1d(range(len(self._n_rows)), shards[is_whole]))
+        shards, summaries = shards[is_whole], list(compress(answers.values, is_whole))
+        self._n_rows[shards] = weights[is_whole]
         seen = np.array([max(one.n_seen, 1) for one in summaries])
-        self._ratios[answers.shards] = answers.n_rows / seen if self._on_sample else 1
+        self._ratios[shards] = answers.n_rows[is_whole] / seen if self._on_sample else 1
         whole = self._n_rows * self._ratios
         credited = whole if answers.verified else capped(whole)
         ratios = (
@@ -105,7 +115,7 @@ class Refinement:
         count = len(self.descent.targets)
         for at, descent in enumerate(self._descents):
             own = [one.sums[at * count : (at + 1) * count] for one in summaries]
-            descent.absorb(dict(zip(answers.shards, own, strict=True)))
+            descent.absorb(dict(zip(shards.tolist(), own, strict=True)), void)
         return self.sizes
 
     def advance(self, answers: Answers[Any]) -> bool:
@@ -168,7 +178,8 @@ class Refinement:
         # A log link can need many long steps, which are no flipping.
         self._n_settling += settings.family.is_quadratic or descent.targets[0].drift < _LONG_MOVE
         # Rows on a border can flip for ever, so the bar rises once a fit has had its rounds.
-        slack = 2.0 ** max(self._n_settling - _LONGEST_WAIT, 0) if settings.is_numeric else 1
+        wait = _LONGEST_WAIT if settings.is_numeric else _LONGEST_WAIT_FOR_LABELS
+        slack = 2.0 ** max(self._n_settling - wait, 0)
         if asked.is_audit:
             return descent.size > _CONFIRMED * slack and self._ask()
         settled = _SETTLED if self._is_small or not settings.max_outliers else _CONFIRMED / 2
