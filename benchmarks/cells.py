@@ -16,7 +16,7 @@ import pandas as pd
 
 import quorumfit as qf
 from benchmarks.arena.tables import read_tables, versions
-from benchmarks.harness import Result, _run, print_table, run_python
+from benchmarks.harness import Result, print_table, run_command, run_python
 
 KINDS = "unspoiled", "codes for missing", "slipped decimals"
 SHARE_OF_GAPS = 0.1
@@ -97,7 +97,7 @@ def robpy(method, n_rows, share_wrong):
         return Result(failure="set ROBPY_PYTHON")
     with tempfile.TemporaryDirectory() as folder:
         np.save(path := Path(folder, "X.npy"), generated(n_rows, share_wrong))
-        return _run([python, "-c", ROBPY, method, str(path)], ROBPY_TIME_LIMIT_S)
+        return run_command([python, "-c", ROBPY, method, str(path)], ROBPY_TIME_LIMIT_S)
 
 
 def print_speed():

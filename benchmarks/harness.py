@@ -68,7 +68,7 @@ def run_python(setup, *arguments, repeats=5, time_limit=TIME_LIMIT_S):
     """
     module = sys.modules[setup.__module__].__spec__.name
     request = json.dumps([module, setup.__name__, arguments, repeats])
-    return _run([sys.executable, "-m", "benchmarks.harness", request], time_limit)
+    return run_command([sys.executable, "-m", "benchmarks.harness", request], time_limit)
 
 
 def find_rscript():
@@ -114,7 +114,7 @@ def run_r(
         ]
         script = Path(folder, "peer.R")
         script.write_text("\n".join(lines) + "\n")
-        return _run([rscript, str(script)], time_limit, memory_gb, after_first_line=True)
+        return run_command([rscript, str(script)], time_limit, memory_gb, after_first_line=True)
 
 
 def print_table(header, rows):
@@ -129,7 +129,7 @@ def limit_memory(gigabytes=MEMORY_LIMIT_GB):
     resource.setrlimit(resource.RLIMIT_AS, (gigabytes << 30,) * 2)
 
 
-def _run(command, time_limit, memory_gb=MEMORY_LIMIT_GB, after_first_line=False):
+def run_command(command, time_limit, memory_gb=MEMORY_LIMIT_GB, after_first_line=False):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     limit = partial(limit_memory, memory_gb)
     with subprocess.Popen(command, bufsize=0, preexec_fn=limit, **pipes) as process:

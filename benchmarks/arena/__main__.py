@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks.arena.methods import METHODS
 from benchmarks.arena.plot import draw
 from benchmarks.arena.scoring import compete, count_right
+from benchmarks.arena.speed import compare_speed
 from benchmarks.arena.tables import read_tables
 from benchmarks.harness import find_rscript, print_table
 
@@ -21,9 +22,13 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="chooses what is spoiled")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the shares")
     parser.add_argument("--csv", type=Path, metavar="FILE", help="write every fit's regret")
+    parser.add_argument("--speed", action="store_true", help="only time the fits, beside lmrob")
     options = parser.parse_args()
     if not (options.folder / "index.json").is_file():
         parser.error(f"{options.folder} has no index.json; --help shows its form")
+    if options.speed:
+        compare_speed(read_tables(options.folder))
+        return
     if "lmrob" in options.methods and find_rscript() is None:
         print("lmrob is left out: put Rscript on the PATH or in RSCRIPT.\n")
         options.methods.remove("lmrob")

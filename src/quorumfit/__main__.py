@@ -1,10 +1,8 @@
-"""The command line as a process of its own, which can start and end faster than a library may."""
+"""The command line as a process of its own, which may set what a library must leave alone."""
 
-import atexit
 import codecs
 import gc
 import io
-import os
 import sys
 import unicodedata
 
@@ -16,20 +14,15 @@ _OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 
 
 def launch() -> None:
-    """Run the command line, and end the process without taking its modules apart."""
+    """Run the command line, with the garbage collector set for a short life."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     codecs.register_error("nearest", _nearest_ascii)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="nearest")
-    status = 1
-    atexit.register(lambda: os._exit(status))  # Registered first, it runs after Dask's handlers.
     try:
         main()
-    except SystemExit as ending:
-        if isinstance(ending.code, str):
-            print(ending.code, file=sys.stderr)
-        else:
-            status = ending.code or 0
+    finally:
+        gc.freeze()  # Or the interpreter's last collection would search them all again.
 
 
 def _nearest_ascii(error: UnicodeError) -> tuple[str, int]:

@@ -1,16 +1,22 @@
 """How every kernel is compiled."""
 
 import hashlib
+import logging
 import pickle
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core import caching, serialize
+from numba.core import caching, event, serialize
+from numba.core.runtime import rtsys
 
 from quorumfit.outputs import replacing
+
+_PATIENCE = 1.0  # seconds
+_COMPILING = "quorumfit is compiling its kernels for this machine. That takes some seconds, once."
 
 
 def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -27,6 +33,28 @@ def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     return decorate
 
 
+class _Notice(event.Listener):
+    """Says once why the program waits, if compiling goes on for longer than a moment."""
+
+    def __init__(self) -> None:
+        self._started: list[float] = []
+        self._seconds = 0.0
+
+    def on_start(self, compilation: Any) -> None:
+        if compilation.data["dispatcher"].py_func.__module__.startswith("quorumfit."):
+            self._started.append(time.perf_counter())
+
+    def on_end(self, compilation: Any) -> None:
+        if compilation.data["dispatcher"].py_func.__module__.startswith("quorumfit."):
+            seconds = time.perf_counter() - self._started.pop()
+            before, self._seconds = self._seconds, self._seconds + seconds * (not self._started)
+            if before < _PATIENCE <= self._seconds:
+                logging.getLogger("quorumfit").warning(_COMPILING)
+
+
+event.register("numba:compile", _Notice())
+
+
 class _Cache(caching.FunctionCache):
     """Numba's cache, in which any fault costs only a compilation.
 
@@ -35,7 +63,9 @@ class _Cache(caching.FunctionCache):
     """
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
-        target_context.refresh()
+        # Machine code needs only the runtime. Numba would also load its compiler, for a tenth of
+        # a short command's time.
+        rtsys.initialize(target_context)
         with suppress(Exception):  # Absent, or damaged in any way.
             path, stamp = self._entry(sig, target_context.codegen())
             with path.open("rb") as stream:

@@ -1,9 +1,11 @@
 """Histograms of the logarithms of sizes, and the point at which their tail stops thinning."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from quorumfit.contracts import Floats
 from quorumfit.numerics.compiling import kernel
+from quorumfit.numerics.standardize import FAST_MATH
 
 #: Bins of the logarithm, from e⁻⁴ to e¹² typical sizes. The outer two take all that lies beyond.
 BIN, LOWEST, N_BINS = 0.1, -4.0, 160
@@ -13,24 +15,45 @@ _ROWS_FOR_A_RATE, _RATE_BINS = 20, 5
 _SIGNIFICANT = 13.8
 #: Sub-points over which a rounded value is spread.
 _N_BLURS = 4
+_LOG_2 = float(np.log(2))
 
 
-@kernel(error_model="numpy")
-def _add(size: float, weight: float, counts: Floats) -> None:
-    """Share a row between the two nearest bins, so that counts are continuous in the data."""
-    place = min(max((np.log(size + 1e-300) - LOWEST) / BIN - 0.5, 0.0), N_BINS - 1.000001)
-    lower = np.uintp(place)
-    counts[lower] += weight * (1 - (place - lower))
-    counts[lower + np.uintp(1)] += weight * (place - lower)
+@kernel(fastmath=FAST_MATH, error_model="numpy")
+def _add(sizes: Floats, weights: Floats, strata: NDArray[np.intp], counts: Floats) -> None:
+    """Add signed sizes to `counts[stratum, is positive]`, and overwrite them and `strata`.
+
+    Each is shared between the two nearest bins, so that counts are continuous in the data.
+    """
+    bits = sizes.view(np.int64)
+    for i in range(len(sizes)):
+        # The library's logarithm does not vectorise. This series for the mantissa's is within 1e-6.
+        mantissa, exponent = (bits[i] & (2**52 - 1)) * 2.0**-52, np.int32((bits[i] >> 52) & 2_047)
+        strata[i] = 2 * strata[i] + (bits[i] > 0)
+        t = mantissa / (2 + mantissa)
+        s = t * t
+        log = (exponent - 1_023) * _LOG_2 + 2 * t * (
+            1 + s * (1 / 3 + s * (1 / 5 + s * (1 / 7 + s / 8.2)))
+        )
+        sizes[i] = min(max((log - LOWEST) * (1 / BIN) - 0.5, 0.0), N_BINS - 1.000001)
+    for i in range(len(sizes)):
+        stratum, side, lower = np.uintp(strata[i] >> 1), np.uintp(strata[i] & 1), np.uintp(sizes[i])
+        upper_share = weights[i] * (sizes[i] - lower)
+        counts[stratum, side, lower] += weights[i] - upper_share
+        counts[stratum, side, lower + np.uintp(1)] += upper_share
 
 
 @kernel(error_model="numpy")
 def count_cells(cells: Floats, center: Floats, counts: Floats) -> None:
     """Add each column's distances from its centre to `counts[column, is above]`, but no zeros."""
-    for i in range(len(cells)):
-        for j in range(len(center)):
-            if cells[i, j] != center[j]:
-                _add(abs(cells[i, j] - center[j]), 1.0, counts[j, np.intp(cells[i, j] > center[j])])
+    sizes, weights, columns = (
+        np.empty(len(cells)),
+        np.empty(len(cells)),
+        np.empty(len(cells), np.intp),
+    )
+    for j in range(len(center)):
+        for i in range(len(cells)):
+            sizes[i], weights[i], columns[i] = cells[i, j] - center[j], cells[i, j] != center[j], j
+        _add(sizes, weights, columns, counts)
 
 
 @kernel(error_model="numpy")
@@ -47,15 +70,20 @@ def count_residuals(
 
     A target that was rounded to a `step` is spread over it, or its tail would be all gaps.
     """
-    for i in range(len(residuals)):
-        if weights[i] > 0:
-            stratum = 0
-            for edge in edges:
-                stratum += fitted[i] > edge
-            n_blurs = _N_BLURS if step > BIN * scales[i] else 1
-            for blur in range(n_blurs):
-                size = (residuals[i] + step * ((blur + 0.5) / n_blurs - 0.5)) / scales[i]
-                _add(abs(size), weights[i] / n_blurs, counts[stratum, np.intp(size > 0)])
+    n_rows, is_coarse = len(residuals), False
+    sizes, shares, strata = np.empty(n_rows), np.empty(n_rows), np.empty(n_rows, np.intp)
+    for i in range(n_rows if step > 0 else 0):
+        is_coarse |= step > BIN * scales[i]
+    n_blurs = _N_BLURS if is_coarse else 1
+    for blur in range(n_blurs):
+        offset = step * ((blur + 0.5) / n_blurs - 0.5)
+        for i in range(n_rows):
+            sizes[i] = (residuals[i] + offset * (step > BIN * scales[i])) / scales[i]
+            shares[i], strata[i] = weights[i] / n_blurs, 0
+        for edge in edges:
+            for i in range(n_rows):
+                strata[i] += fitted[i] > edge
+        _add(sizes, shares, strata, counts)
 
 
 @kernel(error_model="numpy")

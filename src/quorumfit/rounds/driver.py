@@ -26,15 +26,15 @@ def fit_by_quorum(
     model: Model[Fit], panel: Panel, *, refine: bool, with_mask: bool
 ) -> Outcome[Fit]:
     """Propose, vote and refine; without `refine`, the paper's Algorithm 1."""
-    surveys = panel.ask(model.survey(), "survey")
-    proposals = panel.ask(model.propose(surveys), "propose")
+    # No name holds a round's answers, which for thousands of shards are most of the memory.
+    proposing = model.propose(panel.ask(model.survey(), "survey"))
     if not refine:
-        model.fuse(proposals)
+        model.fuse(panel.ask(proposing, "propose"))
         if isinstance(model, CalibratedModel) and (question := model.measure()):
             model.calibrate(panel.ask(question, "measure"))
         return _with_flaw(model.conclude(panel.ask(model.audit(with_mask), "audit")))
-    ballots = panel.ask(model.nominate(proposals), "vote")
-    first = outcome = _refined(model, panel, model.elect(ballots), with_mask)
+    voting = model.nominate(panel.ask(proposing, "propose"))
+    first = outcome = _refined(model, panel, model.elect(panel.ask(voting, "vote")), with_mask)
     for _ in range(_MOST_STARTS - 1):
         if not _flaw(outcome.check) or not isinstance(model, CheckedModel):
             break

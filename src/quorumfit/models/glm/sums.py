@@ -227,7 +227,8 @@ class _Adder:
         weights, counted = eligible * robust, eligible * (robust > 0)
         pulls = likelihood.scores * weights
         self._score += score_of(self._design, rebased, family, pulls)
-        self._totals += rows.statistics(chunk.offsets) @ weights
+        if question.is_audit or not self._estimate.is_numeric:
+            self._totals += rows.statistics(chunk.offsets) @ weights
         slopes, variances = weighting.slopes(robust), np.square(judged.scales)
         doubted = judged.left_out[judged.n_unproven :]
         doubted_weights = chunk.weights[doubted] * robust[doubted]

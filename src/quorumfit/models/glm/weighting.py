@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -96,10 +97,13 @@ class ResidualWeighting:
 
     def n_fitting(self, table: Floats) -> float:
         """Count a histogram's rows that fit: for the biweight, net of those that do by chance."""
-        sizes = table.sum(axis=(0, 1, 2))
+        return float((table.reshape(-1, N_BINS) @ self._fitting).sum())
+
+    @cached_property
+    def _fitting(self) -> Floats:
         if self.tuning == np.inf:
-            return float(sizes @ within(self.cutoff))
-        return float(sizes @ (2 * within(_WINDOW) - within(2 * _WINDOW)))
+            return within(self.cutoff)
+        return 2 * within(_WINDOW) - within(2 * _WINDOW)
 
     def proves(self, far: Rows, near: Rows) -> Flags:
         """Flag the rows that would be outliers if they lay near, and fit far better as they are."""
