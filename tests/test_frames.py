@@ -56,7 +56,7 @@ def test_a_declared_level_matters_only_if_it_occurs(frame):
     wider = frame.assign(kind=frame.kind.cat.set_categories(["valve", "new", "pump", "fan"]))
     assert_allclose(model.predict(wider), model.predict(frame))
     wider.loc[3, "kind"] = "new"
-    with pytest.raises(ValueError, match="never seen in the fit: 'new'"):
+    with pytest.warns(qf.QuorumWarning, match="never seen in the fit: 'new'"):
         model.predict(wider)
 
 

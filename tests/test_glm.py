@@ -201,11 +201,12 @@ def test_files_dask_streams_and_saved_models_agree(tmp_path):
     assert_allclose(expected.predict(tmp_path / "1.parquet"), expected.predict(frame[1::3]))
 
 
-# That check fits more coefficients than it has rows, which is refused without a penalty.
+# Those checks fit more coefficients than they have rows, which is refused without a penalty.
 @parametrize_with_checks(
     [qf.RobustGLM()],
     expected_failed_checks=lambda _: {
-        "check_sample_weight_equivalence_on_dense_data": "too few rows"
+        f"check_sample_weight_equivalence_on_{form}_data": "too few rows"
+        for form in ("dense", "sparse")
     },
 )
 def test_it_follows_scikit_learns_conventions(estimator, check):

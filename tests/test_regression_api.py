@@ -27,7 +27,8 @@ seeds = st.integers(0, 10_000)
 
 def expected_failures(estimator):
     reason = "Its 15 rows cannot determine 31 coefficients without a penalty."
-    return {} if estimator.alpha else {"check_sample_weight_equivalence_on_dense_data": reason}
+    checks = [f"check_sample_weight_equivalence_on_{form}_data" for form in ("dense", "sparse")]
+    return {} if estimator.alpha else dict.fromkeys(checks, reason)
 
 
 @parametrize_with_checks(

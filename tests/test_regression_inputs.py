@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import sparse
 from sklearn.linear_model import Ridge
 from support import least_squares, line, parameters, rms
 
@@ -238,20 +237,12 @@ def test_dates_count_in_seconds():
     assert model.coef_[1] * 3_600 == pytest.approx(1, abs=0.002)
 
 
-def test_an_unseen_level_at_predict_time_is_named():
-    X, y = line(40, (1,))
-    model = fit(pd.DataFrame({"x": X[:, 0], "kind": np.resize(["a", "b"], 40)}), y)
-    with pytest.raises(ValueError, match=r"'kind'.*never seen.*'c'"):
-        model.predict(pd.DataFrame({"x": [0.0], "kind": ["c"]}))
-
-
 @pytest.mark.parametrize(
     ("X", "y", "message"),
     [
         (np.eye(4, 6), np.arange(4.0), r"7 coefficients.*n_samples=4.*alpha"),
         (pd.DataFrame({"x": []}), [], "empty"),
         (np.empty((0, 3)), np.empty(0), "empty"),
-        (sparse.eye(9).tocsr(), np.arange(9.0), "Sparse input is not supported"),
         (np.full((9, 1), np.nan), np.arange(9.0), "No row can be fitted"),
         (np.eye(9, 2), np.arange(8.0), "9 rows"),
     ],

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import numpy as np
@@ -13,6 +14,9 @@ Flags: TypeAlias = NDArray[np.bool_]
 
 Answer = TypeVar("Answer")
 Fit = TypeVar("Fit")
+
+#: In place of a code, a level that the fitted model never saw. A missing cell is -1.
+UNSEEN = -2
 
 
 class QuorumError(RuntimeError):
@@ -54,6 +58,14 @@ class Block:
     #: these: a shard of several sites, which is one block whose `rows` are ordered by site.
     sites: NDArray[np.int32] | None = None
     exposures: Floats | None = None  # (N,), by which each row's expected target is multiplied
+
+    def runs(self, size: int, by_site: bool = False) -> Iterator[NDArray[np.intp]]:
+        """Divide `rows` into runs of about this size, which on request hold whole sites."""
+        starts: Any = range(0, len(self.rows), size)
+        if by_site and self.sites is not None and len(starts) > 1:
+            sites = self.sites[self.rows]
+            starts = np.unique(np.searchsorted(sites, sites[::size]))
+        return (self.rows[start:stop] for start, stop in pairwise([*starts, len(self.rows)]))
 
 
 @dataclass(frozen=True)

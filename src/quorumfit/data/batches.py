@@ -11,7 +11,16 @@ from numpy.typing import NDArray
 from quorumfit.contracts import Block
 from quorumfit.data.bundles import Bundles, Bundling, order_by_site
 from quorumfit.data.encoding import check_weights
-from quorumfit.data.schema import MAX_GROUPS, MAX_SITES, Column, Kind, Schema, recode, site_codes
+from quorumfit.data.schema import (
+    MAX_GROUPS,
+    MAX_SITES,
+    Column,
+    Kind,
+    Schema,
+    Unseen,
+    recode,
+    site_codes,
+)
 from quorumfit.data.series import factorize
 from quorumfit.data.strays import StraysByColumn
 
@@ -137,12 +146,13 @@ class Batch:
                 yield label, replace(some, strays=uncounted)
                 uncounted = {}
 
-    def encode(self, plan: Plan, schema: Schema) -> Block:
+    def encode(self, plan: Plan, schema: Schema, unseen: Unseen | None = None) -> Block:
         """Give the levels the codes that all shards share."""
         cells = iter(self.others)
         codes = np.empty((len(self), len(schema.categories)), np.int32)
         for at, column in enumerate(schema.categories):
-            codes[:, at] = recode(column, *next(cells))
+            own, levels = next(cells)
+            codes[:, at] = recode(column, own, levels, unseen)
         targets = np.empty((len(self), len(plan.targets)))
         for at, column in enumerate(schema.targets[: len(plan.targets)]):
             targets[:, at] = recode(column, *next(cells)) if plan.labelled else next(cells)

@@ -16,6 +16,7 @@ from quorumfit.data.frames import Table, as_table, is_dask
 from quorumfit.data.readers.edits import as_stored
 from quorumfit.data.schema import Schema
 from quorumfit.data.source import is_files
+from quorumfit.data.sparse import SparseRows, is_sparse
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,11 @@ def map_cells(function: ByCell | Repairing, X: Any) -> Any:
         if hasattr(X, "columns"):
             return X.map_partitions(task, meta=task(X._meta))
         return X.map_blocks(task, meta=task(np.empty((0, X.shape[1]), X.dtype)))
+    if is_sparse(X):
+        results = map(function, as_table(X).dense_pieces())
+        if isinstance(function, ByCell) and function.blank != 0:  # Hardly a score is zero.
+            return np.concatenate(list(results))
+        return type(X)(SparseRows.stacked(results).matrix)
     if isinstance(X, pd.DataFrame):
         return pd.DataFrame(function(as_table(X))).set_axis(X.columns, axis=1)
     frame = narwhals.from_native(X, pass_through=True)

@@ -110,7 +110,8 @@ def agree(
         refuse_many_levels(column.name, len(seen))
         # Classes are sorted whatever their declared order, since scikit-learn takes them to be.
         levels = in_order(seen, () if is_target else column.levels, plan.in_files)
-        return Column(column.name, "category", tuple(levels.values()))
+        counts = tuple(seen[level] for level in levels)
+        return Column(column.name, "category", tuple(levels.values()), counts)
 
     schema = Schema(
         tuple(category(c, False) if c.is_words else c.settled() for c in plan.features),

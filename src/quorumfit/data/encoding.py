@@ -8,11 +8,20 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from quorumfit.contracts import Block, Floats, Layout
+from quorumfit.contracts import Block, Floats, Layout, QuorumWarning
 from quorumfit.data.bundles import Bundling
 from quorumfit.data.frames import Table, as_matrix, is_named, is_plain, to_pandas
-from quorumfit.data.schema import Column, Schema, recode, site_codes, sorted_levels
+from quorumfit.data.schema import (
+    Column,
+    Schema,
+    Unseen,
+    recode,
+    site_codes,
+    sorted_levels,
+    unseen_notes,
+)
 from quorumfit.data.series import as_codes, as_numbers, describe, factorize
+from quorumfit.data.sparse import SparseRows
 from quorumfit.data.strays import StraysByColumn, StrayWarning, refuse_many, stray_notes
 
 #: What a model wants of y: nothing, one number a row, several numbers, or one or more labels.
@@ -46,7 +55,7 @@ def learn(
         )
     named = isinstance(table, pd.DataFrame) and is_named(table.columns)
     names = list(table.columns) if named else [f"x{i}" for i in range(n_columns)]  # type: ignore[union-attr]
-    if isinstance(table, np.ndarray):
+    if not isinstance(table, pd.DataFrame):
         features, numbers, codes = tuple(map(Column, names)), table, np.empty((n_rows, 0), np.int32)
     else:
         dtypes = table.dtypes.tolist()
@@ -78,19 +87,22 @@ def encode(
 ) -> Block:
     """Encode more rows as `schema` says. Named columns are matched by name."""
     strays: StraysByColumn = {}
+    unseen: Unseen | None = {} if schema.averages_unseen else None
     n_rows = len(table)
     shards, exposure = (
         _beside(schema.site, shards, table),
         _beside(schema.exposure, exposure, table),
     )
     table = _select(schema, table)
-    if isinstance(table, np.ndarray) and not schema.categories:
+    if not isinstance(table, pd.DataFrame) and not schema.categories:
         numbers, codes = table, np.empty((n_rows, 0), np.int32)
+    elif isinstance(table, SparseRows):
+        raise ValueError("The model has category columns, so X cannot be sparse. Pass a DataFrame.")
     else:
         frame = pd.DataFrame(table) if isinstance(table, np.ndarray) else table
         dtypes = frame.dtypes.tolist()
         encoded = {
-            at: _encode(column, frame.iloc[:, at], strays)
+            at: _encode(column, frame.iloc[:, at], strays, unseen)
             for at, column in enumerate(schema.features)
             if column.kind != "number" or not is_plain(dtypes[at])
         }
@@ -111,6 +123,7 @@ def encode(
     if schema.site and shards is not None:
         sites = site_codes(schema.site, *factorize(shard_labels(shards, n_rows)))
     warn_of_strays(strays, n_rows, in_files=False)
+    warn_of_unseen(unseen)
     return Block(numbers, codes, targets, weights, np.arange(n_rows), sites, exposures)
 
 
@@ -143,6 +156,12 @@ def warn_of_strays(strays: StraysByColumn, n_rows: int, in_files: bool) -> None:
     refuse_many(strays, n_rows, in_files)
     for note in stray_notes(strays):
         warnings.warn(note, StrayWarning, stacklevel=2)
+
+
+def warn_of_unseen(unseen: Unseen | None) -> None:
+    """Tell of the new levels in rows that a fitted model was given."""
+    for note in unseen_notes(unseen or {}):
+        warnings.warn(note, QuorumWarning, stacklevel=2)
 
 
 def _as_measure(given: Any, role: str, strays: StraysByColumn) -> Any:
@@ -214,8 +233,10 @@ def _select(schema: Schema, table: Table) -> Table:
     return table[numbered] if is_shuffled else table
 
 
-def _encode(column: Column, cells: pd.Series, strays: StraysByColumn) -> NDArray[Any]:
-    return as_codes(column, cells) if column.is_words else as_numbers(column, cells, strays)
+def _encode(
+    column: Column, cells: pd.Series, strays: StraysByColumn, unseen: Unseen | None = None
+) -> NDArray[Any]:
+    return as_codes(column, cells, unseen) if column.is_words else as_numbers(column, cells, strays)
 
 
 def _stack(

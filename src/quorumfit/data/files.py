@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 
 from quorumfit.contracts import Block, QuorumWarning
 from quorumfit.data.batches import Plan
-from quorumfit.data.encoding import warn_of_strays
+from quorumfit.data.encoding import warn_of_strays, warn_of_unseen
 from quorumfit.data.file_portion import FilePortion
 from quorumfit.data.finding import find_files
 from quorumfit.data.names import fold_name
 from quorumfit.data.readers import ReadError, ReadOptions, Table
-from quorumfit.data.schema import Column, Schema
+from quorumfit.data.schema import Column, Schema, Unseen
 from quorumfit.data.strays import StraysByColumn, added
 from quorumfit.outputs import Location
 
@@ -166,13 +166,15 @@ class Files:
                 plan = replace(plan, exposure=Column(name))
             own_site = schema.site.spellings.get(self._label(path)) if schema.site else None
             strays: StraysByColumn = {}
+            unseen: Unseen | None = {} if schema.averages_unseen else None
             for batch, cells in portion.read(plan, original):
-                strays, block = added([strays, batch.strays]), batch.encode(plan, schema)
+                strays, block = added([strays, batch.strays]), batch.encode(plan, schema, unseen)
                 if block.sites is None and own_site is not None:
                     block = replace(block, sites=np.full(len(batch), own_site, np.int32))
                 yield Rows(path, n_rows + 1, block, cells)
                 n_rows += len(batch)
             warn_of_strays(strays, n_rows, in_files=True)
+            warn_of_unseen(unseen)
 
     def portion(self, path: Path) -> FilePortion:
         """Return one of `paths`, ready to be read."""

@@ -8,6 +8,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from quorumfit.data.names import find_name
+from quorumfit.data.sparse import SparseRows, is_sparse
 
 Table: TypeAlias = pd.DataFrame | NDArray[Any]
 
@@ -17,11 +18,13 @@ def is_dask(X: Any) -> bool:
     return hasattr(type(X), "__dask_graph__")
 
 
-def as_table(X: Any) -> Table:
-    """Return X as a two-dimensional array of floats, or a DataFrame with `column_labels`."""
+def as_table(X: Any) -> Any:
+    """Return X as a matrix of floats, as `SparseRows`, or as a DataFrame with `column_labels`."""
+    if isinstance(X, SparseRows):
+        return X
     if type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype in (np.float64, np.float32):
         return X
-    X = X if isinstance(X, np.ndarray) else to_pandas(X)
+    X = X if isinstance(X, np.ndarray) or is_sparse(X) else to_pandas(X)
     if not isinstance(X, pd.DataFrame):
         return _as_array(X)
     labels = column_labels(X.columns)
@@ -99,21 +102,16 @@ def as_matrix(frame: pd.DataFrame, dtypes: Sequence[Any], positions: Sequence[in
     return chosen.to_numpy(np.float32 if is_single else np.float64)
 
 
-def _as_array(X: Any) -> NDArray[Any]:
+def _as_array(X: Any) -> Any:
     # Late, so that the command line can read its files while scikit-learn is imported.
-    from scipy.sparse import issparse
     from sklearn.utils import check_array
 
-    if issparse(X):
-        raise TypeError(
-            "Sparse input is not supported, because a robust fit centres every column. Pass "
-            "X.toarray(), or pass categories as text columns instead of one-hot encoding them."
-        )
     if isinstance(X, np.ma.MaskedArray):
         X = np.ma.filled(X.astype(np.float64), np.nan)
-    return check_array(
-        X, dtype=[np.float64, np.float32], ensure_all_finite=False, ensure_min_samples=0
+    X = check_array(
+        X, "csr", dtype=[np.float64, np.float32], ensure_all_finite=False, ensure_min_samples=0
     )
+    return SparseRows(X) if is_sparse(X) else X
 
 
 def _with_sorted_levels(cells: pd.Series) -> pd.Series:

@@ -16,6 +16,7 @@ from quorumfit.contracts import Block
 from quorumfit.data.encoding import encode
 from quorumfit.data.frames import as_table
 from quorumfit.data.graphs import Graph, align, by_rows, partition_sizes
+from quorumfit.data.pieces import applied
 from quorumfit.data.schema import Schema
 
 
@@ -48,7 +49,7 @@ def _apply(
     X: Any,
     **beside: Any,
 ) -> Any:
-    return function(encode(schema, as_table(X), **beside)) if len(X) else empty
+    return applied(function, encode(schema, as_table(X), **beside)) if X.shape[0] else empty
 
 
 def _one_row(schema: Schema, with_targets: bool) -> Block:

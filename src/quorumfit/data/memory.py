@@ -8,12 +8,14 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from quorumfit.contracts import Block, Flags, Layout, Panel, Tally
+from quorumfit.contracts import Block, Flags, Layout, Panel, Shard, Tally
 from quorumfit.data.bundles import Bundles, order_by_site, sample_by_site
 from quorumfit.data.encoding import Request, heaviest, layout_of, learn, shard_labels
 from quorumfit.data.frames import as_table, take_named
+from quorumfit.data.pieces import ConvertedShard, compact
 from quorumfit.data.sampling import auto_shard_count, deal, sample_positions
 from quorumfit.data.schema import Schema
+from quorumfit.data.sparse import SparseRows, densified
 
 
 class MemoryShard:
@@ -40,16 +42,6 @@ class MemoryShard:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MemoryShard, (compact(self._block),)
-
-
-def compact(block: Block) -> Block:
-    """Copy a block's own rows out of the arrays that it shares."""
-    cells: Any = {
-        name: own if own is None else own[block.rows]
-        for name, own in vars(block).items()
-        if name != "rows"
-    }
-    return Block(**cells, rows=np.arange(len(block.rows)))
 
 
 class MemorySource:
@@ -92,7 +84,7 @@ class MemorySource:
             pairs = zip(blocks, np.diff(self.bundles.edges), strict=True)
             blocks = [one if n_sites > 1 else replace(one, sites=None) for one, n_sites in pairs]
             layout = replace(layout, bundles=self.bundles.edges)
-        panel.seat(dict(enumerate(map(MemoryShard, blocks))), dict(enumerate(map(len, self._rows))))
+        panel.seat(dict(enumerate(map(_as_shard, blocks))), dict(enumerate(map(len, self._rows))))
         return self._schema, replace(layout, is_dealt=self._is_dealt)
 
     def outlier_mask(self, tallies: Mapping[int, Tally]) -> Flags:
@@ -112,6 +104,12 @@ def open_memory(X: Any, request: Request) -> MemorySource:
     source = MemorySource(*learn(table, y, weights, request.targets, exposure), labels, request)
     source.site_name = labels.name if isinstance(request.labels, str) else None
     return source
+
+
+def _as_shard(block: Block) -> Shard:
+    if isinstance(block.numbers, SparseRows):
+        return ConvertedShard(MemoryShard(compact(block)), densified, block.numbers.shape[1])
+    return MemoryShard(block)
 
 
 def _sites(labels: pd.Series) -> tuple[list[Any], NDArray[np.int32]]:

@@ -19,6 +19,7 @@ from quorumfit.data.kinds import stored_column
 from quorumfit.data.names import find_name
 from quorumfit.data.schema import Column
 from quorumfit.data.series import as_numbers
+from quorumfit.data.sparse import SparseRows
 from quorumfit.data.spread import SpreadSource
 from quorumfit.data.strays import StraysByColumn
 
@@ -49,7 +50,7 @@ class Partition:
             raise ValueError("X is held by a Dask cluster. Pass its client as engine.")
         made = get_sync({**self._tasks, **self.inputs}, list(self._outputs.values()))
         beside = dict(zip(self._outputs, made, strict=True))
-        table = as_table(beside.pop("X")) if len(made[0]) else None
+        table = as_table(beside.pop("X")) if made[0].shape[0] else None
         if table is None:
             return
         for role, cells in beside.items():
@@ -58,7 +59,11 @@ class Partition:
                     f"A partition has {len(table):,} rows of X but {len(cells):,} of {role}. "
                     "Partition them alike, or make them columns of one DataFrame."
                 )
-        yield _as_batch(plan, table, beside)
+        start = 0
+        for piece in table.dense_pieces() if isinstance(table, SparseRows) else [table]:
+            some, start = slice(start, start + len(piece)), start + len(piece)
+            own = {role: getattr(cells, "iloc", cells)[some] for role, cells in beside.items()}
+            yield _as_batch(plan, piece, own)
 
 
 def open_partitions(X: Any, request: Request) -> SpreadSource:

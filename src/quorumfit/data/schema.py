@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from quorumfit.contracts import UNSEEN
 from quorumfit.data.names import fold_name
 
 #: Every round handles matrices with one row and one column a level.
@@ -26,6 +27,8 @@ Kind: TypeAlias = Literal["number", "date", "category", "flag", "text", "empty"]
 
 #: As a column's last level, it stands for all those that the column does not list.
 ANY_OTHER = ...
+#: By column, the levels in some rows that a fitted model never saw.
+Unseen: TypeAlias = dict[Hashable, dict[Any, None]]
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Column:
     name: Hashable
     kind: Kind = "number"
     levels: tuple[Any, ...] = ()  # in a model, all of them; in the input, any declared order
+    counts: tuple[int, ...] = field(default=(), compare=False)  # each level's rows in the fit
 
     @property
     def is_words(self) -> bool:
@@ -62,6 +66,7 @@ class Schema:
     #: given the values, and no column.
     site: Column | None = None
     exposure: Column | None = None
+    averages_unseen: bool = False  # a feature's new level is `UNSEEN`, and no error
 
     @property
     def n_terms(self) -> int:
@@ -86,8 +91,13 @@ def sorted_levels(levels: Iterable[Any]) -> list[Any]:
     return sorted(levels, key=lambda level: (isinstance(level, str), level))
 
 
-def recode(column: Column, codes: NDArray[Any], seen: Sequence[Any]) -> NDArray[np.int32]:
-    """Turn positions among the levels `seen` into positions among the column's levels."""
+def recode(
+    column: Column, codes: NDArray[Any], seen: Sequence[Any], unseen: Unseen | None = None
+) -> NDArray[np.int32]:
+    """Turn positions among the levels `seen` into positions among the column's levels.
+
+    A level that the column lacks is an error, unless it can be added to `unseen`.
+    """
     known = {level: at for at, level in enumerate(column.levels)}
     positions = [known.get(level) for level in seen]
     if None in positions:
@@ -97,12 +107,25 @@ def recode(column: Column, codes: NDArray[Any], seen: Sequence[Any]) -> NDArray[
         positions = [known.get(level, near.get(fold_level(level), other)) for level in seen]
     if None in positions:
         unknown = [level for level, at in zip(seen, positions, strict=True) if at is None]
-        raise ValueError(
-            f"Column {column.name!r} has levels that were never seen in the fit: "
-            f"{_first_few(unknown)}. The model knows {_first_few(column.levels)}. "
-            "Drop those rows, or refit with them."
-        )
+        if unseen is None:
+            raise ValueError(
+                f"Column {column.name!r} has levels that were never seen in the fit: "
+                f"{first_few(unknown)}. The model knows {first_few(column.levels)}. "
+                "Drop those rows, or refit with them."
+            )
+        named = unseen.setdefault(column.name, {})
+        named.update(dict.fromkeys(unknown[: max(MAX_LEVELS - len(named), 0)]))
+        positions = [UNSEEN if at is None else at for at in positions]
     return np.array([*positions, -1], dtype=np.int32).take(codes)
+
+
+def unseen_notes(unseen: Unseen) -> list[str]:
+    """Name the new levels, and say what becomes of their rows."""
+    return [
+        f"Column {name!r} has levels that were never seen in the fit: {first_few(list(levels))}. "
+        "Their rows are predicted with the column's average effect, and have no outlier score."
+        for name, levels in unseen.items()
+    ]
 
 
 def site_codes(site: Column, codes: NDArray[Any], seen: Sequence[Any]) -> NDArray[np.int32]:
@@ -141,6 +164,7 @@ def refuse_identifier(name: Hashable, n_levels: int, n_rows: int) -> None:
         )
 
 
-def _first_few(values: Sequence[Any], limit: int = 8) -> str:
+def first_few(values: Sequence[Any], limit: int = 8) -> str:
+    """List some values for a message."""
     more = f" and {len(values) - limit:,} more" if len(values) > limit else ""
     return ", ".join(map(repr, values[:limit])) + more

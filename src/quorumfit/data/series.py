@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from quorumfit.data.cells import EVIDENCE, Cells, as_floats, doubt_about, tidy
 from quorumfit.data.kinds import kind_of_levels, stored_column
 from quorumfit.data.options import Doubt, ReadOptions
-from quorumfit.data.schema import Column, recode, refuse_identifier, refuse_many_levels
+from quorumfit.data.schema import Column, Unseen, recode, refuse_identifier, refuse_many_levels
 from quorumfit.data.strays import Strays, StraysByColumn
 
 _NO_OPTIONS = ReadOptions()
@@ -22,15 +22,15 @@ def describe(name: Hashable, cells: pd.Series, strays: StraysByColumn) -> tuple[
     column = stored_column(name, cells.dtype)
     if column.is_words:
         codes, levels = factorize(cells, sort=True)
-    if column.kind == "text":
         counts = np.bincount(codes + 1, minlength=len(levels) + 1)[1:]
+    if column.kind == "text":
         column = Column(name, kind_of_levels(levels, counts) if levels else "number")
     if not column.is_words:
         return column.settled(), as_numbers(column, cells, strays)
     if column.kind == "text":
         refuse_identifier(name, len(levels), len(cells))
     refuse_many_levels(name, len(levels))
-    return Column(name, "category", tuple(levels)), codes
+    return Column(name, "category", tuple(levels), tuple(counts.tolist())), codes
 
 
 def factorize(cells: pd.Series, sort: bool = False) -> tuple[NDArray[Any], list[Any]]:
@@ -77,13 +77,13 @@ def as_numbers(column: Column, cells: pd.Series, strays: StraysByColumn) -> NDAr
     return as_floats(values)
 
 
-def as_codes(column: Column, cells: pd.Series) -> NDArray[Any]:
+def as_codes(column: Column, cells: pd.Series, unseen: Unseen | None = None) -> NDArray[Any]:
     """Return each cell's position among the column's levels, -1 where missing."""
     if isinstance(cells.dtype, pd.CategoricalDtype):
         declared = cells.dtype.categories.tolist()
         if set(declared) <= set(column.levels):  # Otherwise it matters which of them occur.
             return recode(column, cells.array.codes, declared)
-    return recode(column, *factorize(cells))
+    return recode(column, *factorize(cells), unseen)
 
 
 def _counted(words: pa.Array) -> list[list[Any]]:

@@ -15,6 +15,7 @@ from quorumfit.data.bundles import Bundles
 from quorumfit.data.encoding import Request, check_weights, encode
 from quorumfit.data.frames import as_table, is_dask, take_named
 from quorumfit.data.memory import open_memory
+from quorumfit.data.pieces import applied
 from quorumfit.data.schema import ANY_OTHER, Schema
 
 
@@ -90,7 +91,7 @@ def map_rows(
         from quorumfit.data.lazy import map_lazily
 
         return map_lazily(function, schema, table, roles)
-    return function(encode(schema, table, **roles))
+    return applied(function, encode(schema, table, **roles))
 
 
 def rows_to_score(

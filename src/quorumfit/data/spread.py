@@ -11,8 +11,9 @@ from quorumfit.contracts import Answer, Block, Layout, Panel, Question, Shard, T
 from quorumfit.data.batches import Batch, Plan, Portion, join, no_rows
 from quorumfit.data.bundles import Bundles, order_by_site
 from quorumfit.data.census import Census, Count, agree, in_order, refuse_many_groups
-from quorumfit.data.memory import MemoryShard, compact
+from quorumfit.data.memory import MemoryShard
 from quorumfit.data.options import AmbiguousError
+from quorumfit.data.pieces import compact
 from quorumfit.data.sampling import sample_positions
 from quorumfit.data.schema import Schema
 from quorumfit.data.stash import Stash

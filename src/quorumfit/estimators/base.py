@@ -61,7 +61,7 @@ class QuorumEstimator(BaseEstimator):
 
         Parameters
         ----------
-        X : array, DataFrame, Dask collection, path, list of paths or Files
+        X : array, sparse matrix, DataFrame, Dask collection, path, list of paths or Files
             Of shape (n_rows, n_features). Each file or Dask partition is a shard.
             Rows with a missing or infinite value are left out and counted in `n_missing_`.
         y : array of shape (n_rows,) or column name, optional
@@ -188,7 +188,7 @@ class QuorumEstimator(BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags
 
     def __sklearn_clone__(self) -> Self:

@@ -273,6 +273,9 @@ class LinearEstimator(StreamingEstimator):
     def _has_penalty(self) -> bool:
         return isinstance(self.alpha, Real) and 0 <= float(self.alpha) < np.inf
 
+    def _adopt_schema(self, schema: Schema) -> None:
+        super()._adopt_schema(replace(schema, averages_unseen=True))
+
     def _adopt(self, fit: GlmFit) -> None:
         """Set a row of each attribute for each predictor."""
         shown, names = shown_terms(self.schema_, fit.predictors[0]), term_names(self.schema_)
@@ -283,7 +286,8 @@ class LinearEstimator(StreamingEstimator):
         self.coef_, self.stderr_ = coefficients[:, shown], errors[:, shown]
         self.coef_names_ = np.array([names[term] for term in shown], dtype=object)
         self.estimable_ = fit.predictors[0].estimable[shown]
-        self._fit, self.cutoff_ = fit, fit.cutoff
+        counts = tuple(np.array(column.counts, float) for column in self.schema_.categories)
+        self._fit, self.cutoff_ = replace(fit, level_rows=counts), fit.cutoff
 
     def _degeneracies(self) -> list[str]:
         return degeneracies(self._fit, term_names(self.schema_), self.n_rows_, self.n_outliers_)

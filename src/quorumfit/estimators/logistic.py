@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from sklearn.base import ClassifierMixin
 from sklearn.exceptions import DataConversionWarning
 
-from quorumfit.contracts import TooFewRows
+from quorumfit.contracts import Block, TooFewRows
 from quorumfit.data.encoding import check_weights, learn
 from quorumfit.data.frames import to_pandas
+from quorumfit.data.pieces import applied
 from quorumfit.data.schema import Column, Schema
 from quorumfit.estimators.coefficients import term_names
 from quorumfit.estimators.linear import LinearEstimator
@@ -130,15 +131,15 @@ class RobustLogisticRegression(ClassifierMixin, LinearEstimator):
         # Copies of an incomplete row would be counted as missing, and its stray words named twice.
         with warnings.catch_warnings(action="ignore", category=DataConversionWarning):
             _, block, _ = learn(table, labels, None, "labels")
-        is_complete = np.isfinite(np.hstack([block.numbers, block.targets])).all(axis=1)
-        first = np.argmax(is_complete & (block.codes >= 0).all(axis=1))
+        first = np.argmax(applied(_is_complete, block))
         copies = np.append(np.arange(n_rows), np.full(n_added, first))
         labels = labels.iloc[copies].astype(object)
         for at, lacking in enumerate(absent):
             labels.iloc[n_rows : n_rows + len(lacking), at] = lacking
         given: Any = check_weights(1 if weights is None else weights, n_rows)
         y, weights = labels.infer_objects().squeeze(axis=1), np.append(given, np.zeros(n_added))
-        batch = super()._fit_batch((table.take(copies, axis=0), y, weights))
+        by_position: Any = getattr(table, "iloc", table)
+        batch = super()._fit_batch((by_position[copies], y, weights))
         batch.n_rows_ -= n_added
         return batch
 
@@ -255,6 +256,11 @@ class RobustLogisticRegression(ClassifierMixin, LinearEstimator):
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_label = True
         return tags
+
+
+def _is_complete(block: Block) -> Any:
+    is_finite = np.isfinite(np.hstack([block.numbers, block.targets])).all(axis=1)
+    return is_finite & (block.codes >= 0).all(axis=1)
 
 
 def _check_classes(target: Column, n_targets: int, n_terms: int) -> None:

@@ -1,7 +1,7 @@
 """`partial_fit`, for any estimator whose model can pool and judge whole fits."""
 
 import warnings
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
@@ -14,6 +14,7 @@ from quorumfit.contracts import QuorumWarning, TooFewRows
 from quorumfit.data.encoding import one_a_row
 from quorumfit.data.frames import as_table, to_pandas
 from quorumfit.data.schema import Column, Schema
+from quorumfit.data.sparse import SparseRows
 from quorumfit.engines.blas import single_threaded_blas
 from quorumfit.estimators.base import QuorumEstimator
 from quorumfit.estimators.roll import Entry, roll_notes
@@ -40,6 +41,7 @@ class _History:
     #: The number, the group and the entry in `shards_` of each recent batch.
     listed: deque[tuple[int, int, Entry]] = field(default_factory=lambda: deque(maxlen=_MAX_LISTED))
     notes: tuple[str, ...] = ()
+    level_rows: Counter[tuple[int, Any]] = field(default_factory=Counter)  # by feature and level
     held: Batch | None = None  # rows that are too few for a fit of their own
 
     def including(self, batch: Any, fit: Any, pooling: Pooling[Any]) -> "_History":
@@ -54,7 +56,20 @@ class _History:
             listed = deque(moved, maxlen=_MAX_LISTED)
         totals = tuple(a + b for a, b in zip(self.totals, counts, strict=True))
         notes = (*self.notes, *(f"Batch {number}: {note}" for note in batch._input_notes))
-        return _History(stream, number + 1, totals, listed, notes[-_MAX_NOTES:])
+        level_rows = self.level_rows.copy()
+        for at, column in enumerate(batch.schema_.features):
+            level_rows.update(
+                {(at, a): n for a, n in zip(column.levels, column.counts, strict=False)}
+            )
+        return _History(stream, number + 1, totals, listed, notes[-_MAX_NOTES:], level_rows)
+
+    def counted(self, schema: Schema) -> Schema:
+        """Give each level its rows in all batches."""
+        features = (
+            replace(c, counts=tuple(self.level_rows[at, a] for a in c.levels)) if c.levels else c
+            for at, c in enumerate(schema.features)
+        )
+        return replace(schema, features=tuple(features))
 
     def roll(self) -> list[Entry]:
         pairs = zip(self.stream.groups, self.stream.kept, strict=True)
@@ -169,7 +184,7 @@ class StreamingEstimator(QuorumEstimator):
 
     def _publish(self, schema: Schema, fit: Any, history: _History, batch: Any) -> None:
         self._forget()
-        self._adopt_schema(schema)
+        self._adopt_schema(history.counted(schema))
         self._adopt(fit)
         self._labels, self._roll = [number for number, _, _ in history.listed], history.roll()
         self.n_rows_, self.n_missing_, self.n_outliers_ = history.totals
@@ -217,6 +232,8 @@ def _joined(held: Batch | None, batch: Batch, most: int) -> Batch:
 
 def _stacked(parts: Sequence[Any]) -> Any:
     """Copy arrays or pandas objects end to end. Names, row labels and missing cells survive."""
+    if any(isinstance(part, SparseRows) for part in parts):
+        return SparseRows.stacked(parts)
     parts = [to_pandas(part) for part in parts]
     if {type(part) for part in parts} in ({pd.Series}, {pd.DataFrame}):
         return pd.concat(parts)

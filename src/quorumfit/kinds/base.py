@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 import quorumfit as qf
 from quorumfit.contracts import Block, Floats, Ints
-from quorumfit.data.memory import compact
+from quorumfit.data.pieces import compact
 from quorumfit.estimators.summary import Summary
 from quorumfit.kinds.suspects import LinearSuspects, Suspects, suspects_of
 from quorumfit.records.model import FitRecord, ModelRecord

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -96,12 +95,7 @@ class Frame:
         size = max(CHUNK_CELLS // (len(self.center) + 6), 256)
         room = np.empty((0, 0))  # The allocator would often map fresh pages for each chunk.
         for block in blocks:
-            starts: Any = range(0, len(block.rows), size)
-            if by_site and block.sites is not None and len(starts) > 1:
-                sites = block.sites[block.rows]
-                starts = np.unique(np.searchsorted(sites, sites[::size]))
-            for start, stop in pairwise([*starts, len(block.rows)]):
-                rows = block.rows[start:stop]
+            for rows in block.runs(size, by_site):
                 if len(room) < len(rows):
                     room = np.empty((len(rows), 1 + len(self.center)))
                 yield self.present(block, rows, room[: len(rows)])

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from quorumfit.contracts import Block, Flags, Floats, Ints
 from quorumfit.data.batches import join
-from quorumfit.data.memory import compact
+from quorumfit.data.pieces import compact
 from quorumfit.data.schema import Schema
 from quorumfit.estimators.summary import set_aside_with_shards
 from quorumfit.kinds import kind_of

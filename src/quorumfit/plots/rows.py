@@ -17,6 +17,7 @@ from quorumfit.data.readers import ReadError
 from quorumfit.data.roles import values_of
 from quorumfit.data.schema import ANY_OTHER, Column, Schema
 from quorumfit.data.source import is_dask, is_files
+from quorumfit.data.sparse import densified
 from quorumfit.estimators.summary import rejected_whole
 from quorumfit.kinds import Kind
 
@@ -124,7 +125,7 @@ def _memory_runs(
         found = (
             UNKNOWN if labels is None else known.get_indexer(pd.Index(labels, tupleize_cols=False))
         )
-        yield Run("", start, encode(schema, *parts), shards=found)
+        yield Run("", start, densified(encode(schema, *parts)), shards=found)
 
 
 def _sliceable(cells: Any, name: str, n_rows: int) -> Any:

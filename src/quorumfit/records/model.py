@@ -20,6 +20,7 @@ class Variable(Record, frozen=True):
     name: Any
     kind: Literal["number", "date", "category"]
     levels: list[Any]
+    counts: tuple[Count, ...] = ()  # each level's rows in the fit, if they are known
 
 
 class Variables(Record, frozen=True):
@@ -37,7 +38,7 @@ class Variables(Record, frozen=True):
     @classmethod
     def of(cls, schema: Schema) -> Self:
         features, targets = (
-            [Variable(c.name, c.kind, list(c.levels)) for c in columns]  # type: ignore[arg-type]
+            [Variable(c.name, c.kind, list(c.levels), c.counts) for c in columns]  # type: ignore[arg-type]
             for columns in (schema.features, schema.targets)
         )
         site, exposure = schema.site or Column(None), schema.exposure or Column(None)
@@ -46,7 +47,7 @@ class Variables(Record, frozen=True):
 
     def restored(self, shards: list["Shard"]) -> Schema:
         features, targets = (
-            tuple(Column(c.name, c.kind, tuple(c.levels)) for c in columns)
+            tuple(Column(c.name, c.kind, tuple(c.levels), c.counts) for c in columns)
             for columns in (self.features, self.targets)
         )
         sites = tuple(shard.label for shard in shards[: self.n_sites])
@@ -62,6 +63,7 @@ class Variables(Record, frozen=True):
             is_category = column.kind == "category"
             require(is_category == bool(column.levels), "a column's levels do not suit its kind")
             require(len(set(column.levels)) == len(column.levels), "a level is repeated")
+            require(len(column.counts) in (0, len(column.levels)), "its levels are miscounted")
 
 
 class Shard(Record, frozen=True):

@@ -6,11 +6,14 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any, BinaryIO
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from quorumfit.contracts import Block, ParameterError, QuorumWarning
+from quorumfit.contracts import UNSEEN, Block, ParameterError, QuorumWarning
 from quorumfit.data.files import as_files, column_names
 from quorumfit.data.names import find_name
+from quorumfit.data.schema import Schema
 from quorumfit.data.source import is_files
 from quorumfit.kinds import kind_of
 from quorumfit.kinds.base import Columns, floats
@@ -41,7 +44,8 @@ def write_predictions(
     After `source_file` and `source_row` come a regression's `prediction`, a classifier's class and
     probabilities, PCA's scores and distances, a covariance's `distance`, or a cleaner's repaired
     numbers. An answer is empty if the row lacks a value that it needs. Then `suspect_column` names
-    the row's wild cell, if it has one by the fit's own limits.
+    the row's wild cell, if it has one by the fit's own limits, or else a level that the fit never
+    saw.
 
     Parameters
     ----------
@@ -80,9 +84,8 @@ def write_predictions(
             answers = kind.predictions(run.block)
             answers += [] if interval is None else _limits(model, run.block, interval)
             wild, suspects = kind.wild_cells(run.block)
-            answers.append(
-                (SUSPECT, named_in(kind.cell_names, suspects, wild, len(run.block.rows)))
-            )
+            marks = named_in(kind.cell_names, suspects, wild, len(run.block.rows))
+            answers.append((SUSPECT, _or_unseen(marks, model.schema_, run.block)))
             counts.update(suspects.tolist())
             names = distinct([*ORIGIN.names, *(name for name, _ in answers)])
             columns = [*origin_of(run, run.block.rows), *(cells for _, cells in answers)]
@@ -101,6 +104,14 @@ def write_predictions(
         )
         warnings.warn(message, QuorumWarning, stacklevel=2)
     return n_rows
+
+
+def _or_unseen(marks: pa.Array, schema: Schema, block: Block) -> pa.Array:
+    is_unseen = block.codes == UNSEEN
+    if not len(rows := np.flatnonzero(is_unseen.any(axis=1))):
+        return marks
+    names = [column.name for column in schema.categories]
+    return pc.coalesce(marks, named_in(names, is_unseen[rows].argmax(axis=1), rows, len(marks)))
 
 
 def _kept(run: Run, keep: Sequence[str]) -> list[Any]:

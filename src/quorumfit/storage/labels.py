@@ -86,7 +86,7 @@ def relabelled(record: ModelRecord, convert: Callable[[Any], Any]) -> ModelRecor
     """Apply `write_label` or `read_label` to every label of a record."""
 
     def each(columns: list[Variable]) -> list[Variable]:
-        return [Variable(convert(c.name), c.kind, list(map(convert, c.levels))) for c in columns]
+        return [replace(c, name=convert(c.name), levels=[*map(convert, c.levels)]) for c in columns]
 
     schema = record.schema
     return replace(

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 from scipy.special import stdtrit
 
-from quorumfit.contracts import Block, Floats, Ints, Layout
+from quorumfit.contracts import UNSEEN, Block, Floats, Ints, Layout
 from quorumfit.models.design import Design
 from quorumfit.models.frame import Frame, log_exposures
 from quorumfit.models.glm.estimate import Estimate
@@ -57,6 +58,7 @@ class GlmFit:
     site_variances: Floats | None = None
     #: For several classes, that of all their thetas: with rows independent, and with shards.
     joint_covariances: tuple[Floats, ...] = ()
+    level_rows: tuple[Floats, ...] = ()  # for each category, its levels' rows if they are known
 
     @cached_property
     def design(self) -> Design:
@@ -65,6 +67,19 @@ class GlmFit:
     @property
     def cutoff(self) -> float:
         return self.estimates[0].weighting.cutoff
+
+    @cached_property
+    def level_shares(self) -> Floats:
+        """By term, a level's share of its category's rows, or failing those of its information."""
+        shares, seen = np.zeros(len(self.design)), self.predictors[0].seen
+        for span, rows in zip_longest(self.design.levels, self.level_rows, fillvalue=()):
+            own = (rows if np.any(rows) else self.informations[0].diagonal()[span]) * seen[span]
+            own = own if own.sum() > 0 else seen[span]
+            shares[span] = own / max(own.sum(), 1e-300)
+        return shares
+
+    def _predict(self, predictor: Predictor, block: Block) -> Floats:
+        return predictor.predict(self.design.levels, self.level_shares, block)
 
     @cached_property
     def site_effects(self) -> Floats:
@@ -84,7 +99,7 @@ class GlmFit:
 
     def linear(self, block: Block) -> Floats:
         """Return a column for each predictor."""
-        columns = [one.predict(self.design.starts, block) for one in self.predictors]
+        columns = [self._predict(one, block) for one in self.predictors]
         logits = columns[0][:, None] if len(columns) == 1 else np.array(columns).T
         if np.isnan(logits).any():
             # A finite cell can overflow. The frame clips it, as it did in the fit.
@@ -101,7 +116,7 @@ class GlmFit:
 
     def means(self, block: Block) -> Floats:
         """Return a regression's predictions."""
-        predicted = self.predictors[0].predict(self.design.starts, block)
+        predicted = self._predict(self.predictors[0], block)
         if block.sites is not None or block.exposures is not None:
             predicted += np.ravel(self._offsets(block))
         return self.estimates[0].family.mean(predicted)  # type: ignore[attr-defined]
@@ -147,6 +162,7 @@ class GlmFit:
         """Return limits that hold a new clean target with the chance `level`."""
         (predictor,), starts = self.predictors, self.design.starts
         predicted, unit = self.means(block), predictor.unit
+        block, between_levels = self._without_unseen(block)
         weighting: Any = self.estimates[0].weighting
         variance: VarianceFunction = weighting.variance.times(self.scale > 0)
         width, variances = float(stdtrit(predictor.dof, (1 + level) / 2)), np.empty(len(predicted))
@@ -156,6 +172,7 @@ class GlmFit:
                 rows = block.rows[start : start + size]
                 levels = block.codes[rows].clip(0) + starts
                 variances[start : start + size] = predictor.variances(block.numbers[rows], levels)
+            variances += between_levels
             if self.site_variances is not None:
                 variances += self.site_variances[
                     -1 if block.sites is None else block.sites[block.rows]
@@ -172,3 +189,13 @@ class GlmFit:
                 margin = np.sqrt(noise**2 + width**2 * variances.clip(0)) - np.abs(noise)
                 limits.append(predicted + unit * (noise + np.sign(side) * margin))
         return np.column_stack(limits)
+
+    def _without_unseen(self, block: Block) -> tuple[Block, Any]:
+        """Let the commonest level stand for an unseen one, and add the variance of the effects."""
+        if not (is_unseen := block.codes == UNSEEN).any():
+            return block, 0.0
+        (predictor,), shares, levels = self.predictors, self.level_shares, self.design.levels
+        effects = predictor.theta / predictor.unit
+        variances = [np.cov(effects[at], aweights=shares[at], ddof=0) for at in levels]
+        codes = np.where(is_unseen, [shares[at].argmax() for at in levels], block.codes)
+        return replace(block, codes=codes.astype(np.int32)), is_unseen[block.rows] @ variances

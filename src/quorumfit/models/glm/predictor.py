@@ -1,5 +1,6 @@
 """A fitted linear predictor with its uncertainty, and the way back to the user's units."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,8 +39,11 @@ class Predictor:
         theta[..., numbers] /= self.scale
         return theta
 
-    def predict(self, starts: Ints, block: Block) -> Floats:
-        """Return one value a row: NaN for an incomplete one, or for a level that had no rows."""
+    def predict(self, levels: Sequence[slice], shares: Floats, block: Block) -> Floats:
+        """Return one value a row: NaN for an incomplete one, or for a level that had no rows.
+
+        A level that is `UNSEEN` has the mean effect of its category's `levels`, by their `shares`.
+        """
         coefficients = np.where(self.seen, self.coefficients(), np.nan)
         numbers, slopes = block.numbers, coefficients[1 : 1 + len(self.scale)]
         values = np.empty(len(numbers))
@@ -49,8 +53,9 @@ class Predictor:
             for start in range(0, len(numbers), size):
                 np.matmul(numbers[start : start + size], slopes, out=values[start : start + size])
         values += coefficients[0]
-        for codes, start in zip(block.codes.T, starts, strict=True):
-            values += np.where(codes < 0, np.nan, coefficients[start + codes])
+        for codes, span in zip(block.codes.T, levels, strict=True):
+            negative: Any = [shares[span] @ self.theta[span], np.nan]  # The codes `UNSEEN` and -1.
+            values += np.append(coefficients[span], negative)[codes]
         values[np.isinf(values)] = np.nan
         return values if len(block.rows) == len(values) else values[block.rows]
 
