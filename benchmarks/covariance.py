@@ -5,8 +5,8 @@ import sys
 import numpy as np
 
 import quorumfit as qf
-from benchmarks.clouds import print_accuracy, print_race
 from benchmarks.harness import run_python, run_r
+from benchmarks.scatter import print_accuracy, print_race, print_wrong_cells
 from quorumfit import datasets
 
 
@@ -51,6 +51,7 @@ if __name__ == "__main__":
     parts = sys.argv[1:] or ["accuracy", "speed"]
     if "accuracy" in parts:
         print_accuracy(datasets.covariance, estimate, oracle)
+        print_wrong_cells(estimate, oracle, lambda covariance: covariance)
     if "speed" in parts:
         race("box")
         race("cluster")

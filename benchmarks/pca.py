@@ -6,8 +6,8 @@ import numpy as np
 from sklearn.decomposition import PCA
 
 import quorumfit as qf
-from benchmarks.clouds import print_accuracy, print_race
 from benchmarks.harness import run_python, run_r
+from benchmarks.scatter import print_accuracy, print_race, print_wrong_cells
 from quorumfit import datasets
 
 N_COMPONENTS = 5
@@ -21,6 +21,11 @@ def estimate(X, shards):
 def oracle(X):
     axes = PCA(N_COMPONENTS, random_state=0).fit(X).components_
     return axes.T @ axes
+
+
+def leading_projector(covariance):
+    axes = np.linalg.eigh(covariance)[1][:, -N_COMPONENTS:]
+    return axes @ axes.T
 
 
 def ours(n, p):
@@ -59,6 +64,7 @@ if __name__ == "__main__":
     parts = sys.argv[1:] or ["accuracy", "speed"]
     if "accuracy" in parts:
         print_accuracy(datasets.pca, estimate, oracle)
+        print_wrong_cells(estimate, oracle, leading_projector)
     if "speed" in parts:
         race(100_000, 50, "auto", with_hubert=True)
         race(1_000_000, 50, "auto")

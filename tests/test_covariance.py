@@ -1,18 +1,23 @@
 import json
+import sys
 
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, reject
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from numpy.testing import assert_allclose
 from scipy.spatial.distance import cdist
+from scipy.stats import chi2
+from sklearn.metrics import roc_auc_score
 from sklearn.utils.estimator_checks import parametrize_with_checks
 from support import rms
 
 import quorumfit as qf
 from quorumfit import datasets
+from quorumfit.cli import main
+from quorumfit.contracts import TooFewRows
 
 pytestmark = pytest.mark.filterwarnings("ignore::quorumfit.QuorumWarning")
 
@@ -135,9 +140,9 @@ def test_a_long_tail_is_fitted_and_a_bunch_beyond_it_flagged(n_shards):
     X = np.random.default_rng(0).standard_exponential((20_000, 3))
     X[:2_000] = 0.5 * X[:2_000] + [7, -5, 1]
     model = fit(X, n_shards=n_shards)
-    assert model.outlier_mask_[:2_000].all()
-    assert model.outlier_mask_[2_000:].mean() < 0.035
-    assert_allclose(model.covariance_, np.eye(3), atol=0.25)
+    assert model.outlier_mask_[:2_000].mean() > 0.999  # Its fringe lies among honest rows.
+    assert model.outlier_mask_[2_000:].mean() < 0.005
+    assert_allclose(model.covariance_, np.eye(3), atol=0.08)
 
 
 @pytest.mark.parametrize(("n_columns", "factor", "limit"), [(2, 3, 1.3), (10, 2, 1.1)])
@@ -169,8 +174,53 @@ def test_a_bunch_at_the_cutoff_does_not_drag_it_outwards(share):
 
 def test_max_outliers_bounds_the_share_flagged():
     X = np.exp(normal(10_000))
-    assert fit(X).outlier_mask_.mean() > 0.05
-    assert 0.005 < fit(X, max_outliers=0.03).outlier_mask_.mean() <= 0.03
+    assert fit(X, trim="always").outlier_mask_.mean() > 0.05
+    assert 0.005 < fit(X, trim="always", max_outliers=0.03).outlier_mask_.mean() <= 0.03
+
+
+@pytest.mark.parametrize("law", ["lognormal", "exponential", "student", "uniform"])
+@pytest.mark.parametrize("n_shards", [1, 6])
+def test_rows_that_are_not_normal_get_the_plain_estimate(law, n_shards):
+    rng, shape = np.random.default_rng(0), (3_000, 5)
+    X = {
+        "lognormal": rng.lognormal(size=shape),
+        "exponential": rng.exponential(size=shape),
+        "student": rng.normal(size=shape) / np.sqrt(rng.chisquare(4, (3_000, 1))),
+        "uniform": rng.uniform(size=shape),
+    }[law] @ np.triu(np.ones((5, 5)))
+    model = fit(X, n_shards=n_shards)
+    assert not model.outlier_mask_.any()
+    assert_allclose(model.covariance_, np.cov(X.T), rtol=0.005)
+
+
+@pytest.mark.parametrize("share", [0.02, 0.3])
+def test_codes_in_a_skewed_column_are_flagged_and_its_tail_is_not(share):
+    X, count = np.exp(normal(5_000)), int(share * 5_000)
+    X[:count, 1] = 9_999
+    model = fit(X)
+    assert model.outlier_mask_[:count].all()
+    assert model.outlier_mask_[count:].mean() < 0.001
+    assert_allclose(model.covariance_, np.cov(X[~model.outlier_mask_].T), atol=1e-9)
+    assert (model.flag_outliers(X) == (model.outlier_scores(X) > model.cutoff_)).all()
+
+
+def test_trimming_always_keeps_the_classical_cutoff():
+    X = np.exp(normal(20_000) / 2)
+    assert fit(X, trim="always").cutoff_ ** 2 == pytest.approx(chi2.isf(5e-4, 4), rel=0.01)
+    assert fit(X).cutoff_ ** 2 > 5 * chi2.isf(5e-4, 4)
+    with pytest.raises(ValueError, match='trim must be "auto" or "always"'):
+        fit(X, trim="never")
+
+
+def test_real_anomalies_rank_high_and_few_normal_rows_are_flagged(shared_data):
+    areas, flagged = [], []
+    for path in sorted((shared_data / "anomalies").glob("*.parquet")):
+        table = pd.read_parquet(path)
+        is_anomaly, model = table.pop("anomaly").to_numpy(bool), fit(table)
+        areas.append(roc_auc_score(is_anomaly, model.outlier_scores(table)))
+        flagged.append(model.outlier_mask_[~is_anomaly].mean())
+    assert np.mean(areas) > 0.76  # scikit-learn's IsolationForest has 0.746.
+    assert np.mean(flagged) < 0.04
 
 
 def test_a_minority_of_rows_with_most_of_the_weight_is_the_majority():
@@ -180,15 +230,15 @@ def test_a_minority_of_rows_with_most_of_the_weight_is_the_majority():
     assert_allclose(model.location_, 0, atol=0.05)
 
 
-def test_missing_rows_are_left_out_and_absurd_ones_flagged():
+def test_empty_rows_are_left_out_and_absurd_ones_flagged():
     X = normal(2_000)
-    X[:100, 0], X[100:110, 1], X[110:300, 2], X[300:400] = np.nan, np.inf, 1e300, -1e308
+    X[:100], X[100:110, 1], X[110:300, 2], X[300:400] = np.nan, np.inf, 1e300, -1e308
     model = fit(X, shards=np.arange(2_000) // 100)
-    assert model.n_missing_ == 110
+    assert model.n_missing_ == 100
     assert not model.outlier_mask_[:110].any()
     assert model.outlier_mask_[110:400].all()
     assert_allclose(model.covariance_, np.cov(X[400:].T), atol=0.02)
-    assert np.isnan(model.outlier_scores(X[:110])).all()
+    assert (np.isnan(model.outlier_scores(X)) == (np.arange(2_000) < 100)).all()
 
 
 def test_scores_flags_and_distances_agree_with_their_definitions():
@@ -285,7 +335,12 @@ def test_fewer_rows_than_columns_give_the_plain_singular_estimate():
     st.integers(1, 4),
 )
 def test_any_finite_table_gives_a_semidefinite_covariance(X, n_shards):
-    model = fit(X, n_shards=n_shards)
+    try:
+        model = fit(X, n_shards=n_shards)
+    except TooFewRows:  # Right only if every row has a cell that is absurdly far out.
+        gaps = np.abs(X - np.median(X, axis=0))
+        assert (gaps > 1e25 * np.median(gaps, axis=0)).any(axis=1).all()
+        reject()
     assert np.isfinite(model.location_).all()
     assert np.linalg.eigvalsh(model.covariance_)[0] >= -1e-9 * model.covariance_.max()
     assert not np.isnan(model.outlier_scores(X)).any()
@@ -304,3 +359,16 @@ def test_algorithm_1_survives_bad_shards_where_the_average_does_not():
 def test_algorithm_1_uses_every_row_of_a_shard():
     case = datasets.covariance(100_000, 10, 2, 0.2)
     assert error_ratio(fit(case.X, shards=case.shard, refine=False, fusion="mean"), case) < 1.1
+
+
+@pytest.mark.parametrize("command", ["covariance", "pca"])
+def test_the_commands_take_the_choice_of_trimming(command, tmp_path, monkeypatch, capsys):
+    pd.DataFrame(np.exp(normal(2_000))).add_prefix("x").to_csv(tmp_path / "a.csv", index=False)
+    counts = []
+    for trim in ("auto", "always"):
+        words = ["quorumfit", command, str(tmp_path / "a.csv"), "--trim", trim, "--json"]
+        monkeypatch.setattr(sys, "argv", words)
+        with pytest.raises(SystemExit):
+            main()
+        counts.append(json.loads(capsys.readouterr().out)["outliers"])
+    assert counts[0] < 5 < 200 < counts[1]

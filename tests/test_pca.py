@@ -156,7 +156,7 @@ def test_scaling_frees_the_fit_from_the_units():
 
 def test_works_as_a_pandas_transformer():
     table = pd.DataFrame(datasets.pca(300, 4, 2, 1).X, columns=list("abcd"), index=range(5, 305))
-    table.iloc[0, 0] = np.nan
+    table.iloc[0] = table.iloc[1, 0] = np.nan
     model = qf.RobustPCA(2).set_output(transform="pandas")
     scores = model.fit_transform(table)
     assert scores.columns.tolist() == ["robustpca0", "robustpca1"]

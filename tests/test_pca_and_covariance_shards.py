@@ -1,6 +1,7 @@
 """What both estimators do with garbled replies, lying shards, files and streams."""
 
 import pickle
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ import quorumfit as qf
 from quorumfit import datasets
 from quorumfit.data.census import Count
 from quorumfit.engines.threads import ThreadEngine
+from quorumfit.models.scatter.sums import Sums
 
 pytestmark = pytest.mark.filterwarnings("ignore::quorumfit.QuorumWarning")
 
@@ -85,7 +87,12 @@ def test_garbled_replies_of_wide_shards_cost_little(monkeypatch):
 
 @pytest.mark.parametrize(
     ("shift", "factor", "complaint"),
-    [(1, 1, "mean of x4"), (0, 2.5, "spread of x4"), (1e3, 1, "all in x4"), (0, 1e3, "all in x4")],
+    [
+        (1, 1, r"mean of x4 is (0.9|1)\S* above"),
+        (0, 2.5, "spread of x4 is 2"),
+        (1e3, 1, r"outliers; its mean of x4 is 1e\+03 above"),
+        (0, 1e3, "outliers; its spread of x4"),
+    ],
 )
 def test_shards_that_all_pull_one_way_are_named_with_the_column(job, shift, factor, complaint):
     case = job.case(fraction=0)
@@ -94,7 +101,7 @@ def test_shards_that_all_pull_one_way_are_named_with_the_column(job, shift, fact
     model = fitted(job, case)
     rejected = model.shards_.query("status == 'rejected'")
     assert rejected.index.tolist() == np.unique(case.shard[lying]).tolist()
-    assert rejected.reason.str.contains(complaint).all()
+    assert all(re.search(complaint, reason) for reason in rejected.reason)
     assert error(job, model, case) < 2 * fault_free
 
 
@@ -118,20 +125,89 @@ def test_a_tight_minority_of_shards_does_not_take_over(job, factor):
     assert_allclose(job.estimate(model), job.plain(case.X[~lying]), atol=0.02)
 
 
-@pytest.mark.parametrize("field", ["count", "density"])
-def test_shards_that_claim_huge_counts_gain_nothing(job, field, monkeypatch):
-    case = job.case(fraction=0)
+@pytest.mark.parametrize(("n_rows", "n_bad"), [(40, 6), (40, 9), (1_000, 9)])
+@pytest.mark.parametrize(("factor", "shift"), [(0.1, 10), (0.1, 3), (0, 1.5)])
+def test_tight_or_stuck_shards_lose_on_every_seed(n_rows, n_bad, factor, shift):
+    shard = np.arange(K).repeat(n_rows)
+    for seed in range(3):
+        X = np.random.default_rng(seed).normal(size=(len(shard), 3)) * [3, 2, 1]
+        X[shard < n_bad] = factor * X[shard < n_bad] + [0, 0, shift]
+        for job, model in ((Covariance(), qf.RobustCovariance()), (Components(), qf.RobustPCA())):
+            model.fit(X, shards=shard)
+            assert (model.shards_.status != "ok").tolist() == [j < n_bad for j in range(K)]
+            assert_allclose(job.center(model), X[shard >= n_bad].mean(axis=0), atol=0.06)
+
+
+def sites(seed=0):
+    """Skewed rows from sites that honestly differ in their levels and their spreads."""
+    rng, shard = np.random.default_rng(seed), np.arange(K).repeat(300)
+    spreads, levels = rng.lognormal(0, 0.1, (K, 5)), rng.normal(20, 0.3, (K, 5))
+    cells = rng.gamma(2, size=(len(shard), 5)) * spreads[shard] + levels[shard]
+    return pd.DataFrame(cells, columns=["age", "height", "pulse", "dose", "rest"]), shard
+
+
+def test_sites_that_honestly_differ_all_stay(job):
+    for seed in range(5):
+        table, shard = sites(seed)
+        assert (job.make().fit(table, shards=shard).shards_.status == "ok").all()
+
+
+@pytest.mark.parametrize(
+    ("factor", "shift", "reason"),
+    [
+        (0, 21.5, "its height stays near 21.5"),
+        (0.01, 0, r"its height is 0\.0(09|1)\d* times the others'"),
+        (3.28, 0, r"its height is 3\.[23]\d* times the others'"),
+        (0.1, 19.8, r"its spread of height is 0\.(0[89]|1)\d* times the others'"),
+        (1, -5, r"its mean of height is [45]\.\d* below the others'"),
+    ],
+)
+def test_a_faulty_site_among_them_is_named_in_the_users_units(job, factor, shift, reason):
+    table, shard = sites()
+    table.loc[shard == 7, "height"] = factor * table.height + shift
+    shards = job.make().fit(table, shards=shard).shards_
+    assert shards.query("status != 'ok'").index.tolist() == [7]
+    assert re.search(reason, shards.reason[7])
+
+
+def test_shards_that_claim_huge_weights_gain_nothing(job, monkeypatch):
+    case, forged = job.case(fraction=0), []
     fault_free = error(job, fitted(job, case), case)
     case.X[case.shard < 8] += 3
 
     def boast(compute, key, turn):
         answer = compute()
-        if key < 8 and hasattr(answer, field):
-            return replace(answer, **{field: getattr(answer, field) * 10**9})
+        if key < 8 and hasattr(answer, "density"):
+            forged.append(key)
+            return replace(answer, density=answer.density * 10**9)
         return answer
 
     sabotage(monkeypatch, boast)
     assert error(job, fitted(job, case), case) < 2 * fault_free
+    assert forged
+
+
+@pytest.mark.parametrize(("shift", "factor"), [(0.3, 1), (3, 1), (1e6, 1), (0, 0.5), (0, 1e4)])
+def test_shards_whose_sums_lie_by_any_amount_cost_little(job, shift, factor, monkeypatch):
+    case, forged = job.case(fraction=0.1), []
+    fault_free = error(job, fitted(job, case), case)
+
+    def lie(compute, key, turn):
+        answer = compute()
+        if key >= 8 or not isinstance(answer, Sums):
+            return answer
+        forged.append(key)
+        change = np.diag(np.append(1.0, np.full(len(answer.squares), factor)))
+        change[0, 1:] = shift
+        moments = change.T @ answer.moments @ change
+        moments = (moments + moments.T) / 2
+        return replace(answer, moments=moments, squares=moments.diagonal()[1:].copy())
+
+    sabotage(monkeypatch, lie)
+    model = fitted(job, case)
+    assert error(job, model, case) < 2 * fault_free
+    assert (model.shards_.status == "rejected").tolist() == [j < 8 for j in range(K)]
+    assert forged
 
 
 @pytest.mark.parametrize(("shift", "factor"), [(0.5, 1), (30, 1), (0, 0.1), (0, 3)])
@@ -148,8 +224,6 @@ def test_files_that_claim_huge_sizes_cannot_outvote_the_rest(
         answer = compute()
         if key < 8 and isinstance(answer, Count):
             return replace(answer, n_rows=10**9)
-        if key < 8 and hasattr(answer, "count") and hasattr(answer, "density"):
-            return replace(answer, count=answer.count * 10**5)
         return answer
 
     sabotage(monkeypatch, boast)

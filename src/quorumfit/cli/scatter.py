@@ -6,7 +6,11 @@ from typer import Option
 
 import quorumfit as qf
 from quorumfit.cli.fitting import Job, fit_files
-from quorumfit.cli.options import Fitting, Reading
+from quorumfit.cli.options import Fitting, Reading, Trim
+
+TrimOption = Annotated[
+    Trim, Option(help="Cut a tail only on evidence, or always, at the classical cutoffs.")
+]
 
 
 def pca(
@@ -14,11 +18,12 @@ def pca(
     fitting: Fitting,
     components: Annotated[int, Option(help="How many to find.", metavar="N")] = 2,
     scale: Annotated[bool, Option("--scale", help="Scale each column robustly first.")] = False,
+    trim: TrimOption = Trim.auto,
 ) -> None:
     """Find robust principal components."""
-    fit_files(Job(lambda: qf.RobustPCA(components, scale=scale)), reading, fitting)
+    fit_files(Job(lambda: qf.RobustPCA(components, scale=scale, trim=trim.value)), reading, fitting)
 
 
-def covariance(reading: Reading, fitting: Fitting) -> None:
+def covariance(reading: Reading, fitting: Fitting, trim: TrimOption = Trim.auto) -> None:
     """Estimate a robust centre and covariance matrix."""
-    fit_files(Job(lambda: qf.RobustCovariance()), reading, fitting)
+    fit_files(Job(lambda: qf.RobustCovariance(trim=trim.value)), reading, fitting)

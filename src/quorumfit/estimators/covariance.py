@@ -5,20 +5,24 @@ from typing import Any
 import numpy as np
 
 from quorumfit.contracts import Floats
-from quorumfit.estimators.cloud import CloudEstimator
 from quorumfit.estimators.cloud_summary import covariance_summary
+from quorumfit.estimators.scatter import ScatterEstimator
 from quorumfit.estimators.summary import Summary
-from quorumfit.models.cloud.fit import CloudFit
+from quorumfit.models.scatter.fit import ScatterFit
+from quorumfit.models.scatter.metric import SCORE
 
 
-class RobustCovariance(CloudEstimator):
-    """The mean and covariance of the majority of the rows, wherever the others lie.
+class RobustCovariance(ScatterEstimator):
+    """The mean and covariance of the rows that are not errors, wherever those lie.
 
-    The estimate is the plain mean and covariance of the rows within a Mahalanobis cutoff of it,
-    corrected to be consistent at the normal. It follows a change of any column's unit or origin.
+    The estimate is the plain one from the rows within a Mahalanobis cutoff. Rows with missing
+    cells count, by EM. It follows a change of any column's unit or origin.
 
     Parameters
     ----------
+    trim : {"auto", "always"}, default "auto"
+        "auto" cuts a tail only on evidence that it is error. "always" takes the rows to be normal,
+        and keeps the classical cutoffs.
     max_outliers : float, default 0.5
         The largest share of rows that may be outliers, the paper's η. 0 gives the plain estimate.
     n_shards : int or "auto", default "auto"
@@ -55,6 +59,7 @@ class RobustCovariance(CloudEstimator):
     def __init__(
         self,
         *,
+        trim: str = "auto",
         max_outliers: float = 0.5,
         n_shards: int | str = "auto",
         fusion: str = "median",
@@ -63,6 +68,7 @@ class RobustCovariance(CloudEstimator):
         timeout: float | None = None,
         random_state: Any = 0,
     ) -> None:
+        self.trim = trim
         self.max_outliers = max_outliers
         self.n_shards = n_shards
         self.fusion = fusion
@@ -74,6 +80,7 @@ class RobustCovariance(CloudEstimator):
     def mahalanobis(self, X: Any) -> Any:
         """Return each row's squared Mahalanobis distance under `precision_`, as scikit-learn does.
 
+        An incomplete row gets the distance of the cells that it has.
         A singular covariance cannot see how far a row lies off its hyperplane; `outlier_scores`
         can.
         """
@@ -88,15 +95,15 @@ class RobustCovariance(CloudEstimator):
     def _shape(self, n_columns: int) -> tuple[int, bool]:
         return n_columns, True
 
-    def _adopt(self, fit: CloudFit) -> None:
+    def _adopt(self, fit: ScatterFit) -> None:
         self._fit = fit
-        cloud, scale, whitener = fit.cloud, fit.frame.scale, fit.whitener()
-        varying = cloud.spreads[:, None] > 0
+        estimate, scale, whitener = fit.estimate, fit.problem.frame.scale, fit.whitener()
+        varying = estimate.variances[:, None] > 0
         self.location_ = fit.location
-        self.covariance_ = _square(cloud.root.T * varying, scale)
+        self.covariance_ = _square(estimate.root.T * varying, scale)
         self.precision_ = _square(whitener * varying, 1 / scale)
         self.rank_ = whitener.shape[1]
-        self.cutoff_ = fit.score_cutoff
+        self.cutoff_ = fit.cutoff(SCORE)
 
 
 def _square(root: Floats, factors: Floats) -> Floats:

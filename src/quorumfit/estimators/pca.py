@@ -1,5 +1,6 @@
 """`RobustPCA`."""
 
+from dataclasses import replace
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -9,19 +10,19 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import check_array
 
 from quorumfit.data.source import is_dask
-from quorumfit.estimators.cloud import CloudEstimator
 from quorumfit.estimators.cloud_summary import pca_summary
+from quorumfit.estimators.scatter import ScatterEstimator
 from quorumfit.estimators.summary import Summary
-from quorumfit.models.cloud.fit import CloudFit, project
-from quorumfit.models.cloud.metric import ORTHOGONAL, SCORE
+from quorumfit.models.scatter.fit import ScatterFit
+from quorumfit.models.scatter.metric import ORTHOGONAL, SCORE
 
 
-class RobustPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, CloudEstimator):
-    """The principal components of the majority of the rows, wherever the others lie.
+class RobustPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ScatterEstimator):
+    """The principal components of the rows that are not errors, wherever those lie.
 
-    The estimate is the plain PCA of the rows whose score and orthogonal distances from it are
-    within their cutoffs. Whole rows are set aside, not single cells. With many more columns than
-    components, no matrix of columns by columns is formed.
+    The estimate is the plain PCA of the rows whose score and orthogonal distances are within their
+    cutoffs. Rows with missing cells count, by EM. With many more columns than components, no
+    matrix of columns by columns is formed.
 
     Parameters
     ----------
@@ -29,6 +30,9 @@ class RobustPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, CloudEstimato
         None keeps one for each column.
     scale : bool, default False
         Divide each column by its median absolute deviation first.
+    trim : {"auto", "always"}, default "auto"
+        "auto" cuts a tail only on evidence that it is error. "always" takes the rows to be normal,
+        and keeps the classical cutoffs.
     max_outliers : float, default 0.5
         The largest share of rows that may be outliers, the paper's η. 0 gives plain PCA.
     n_shards : int or "auto", default "auto"
@@ -71,6 +75,7 @@ class RobustPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, CloudEstimato
         n_components: int | None = 2,
         *,
         scale: bool = False,
+        trim: str = "auto",
         max_outliers: float = 0.5,
         n_shards: int | str = "auto",
         fusion: str = "median",
@@ -81,6 +86,7 @@ class RobustPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, CloudEstimato
     ) -> None:
         self.n_components = n_components
         self.scale = scale
+        self.trim = trim
         self.max_outliers = max_outliers
         self.n_shards = n_shards
         self.fusion = fusion
@@ -90,13 +96,10 @@ class RobustPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, CloudEstimato
         self.random_state = random_state
 
     def transform(self, X: Any) -> Any:
-        """Return the rows' scores on the components; NaN for a row with a missing value."""
+        """Return the rows' scores on the components. A gap is filled from the rest of its row."""
         self._require_fit()
         loadings = np.ascontiguousarray((self.components_ / self.scale_).T)
-        # Centring after the product saves a copy, unless an offset would swamp the digits.
-        spread = np.sqrt(self._fit.cloud.spreads.sum()) * self._fit.frame.scale
-        swamping = bool((np.abs(self.mean_) > 100 * spread).any())
-        return self._map_rows(partial(project, self.mean_, loadings, swamping), X)
+        return self._map_rows(partial(self._fit.project, loadings), X)
 
     def inverse_transform(self, X: Any) -> Any:
         """Return the points, in the original columns, that have these scores."""
@@ -134,7 +137,7 @@ class RobustPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, CloudEstimato
     @property
     def _unit(self) -> float:
         """One unit of the fit's frame, in the units of the scores."""
-        return float(self._fit.frame.scale[0] / self.scale_[0])
+        return float(self._fit.problem.frame.scale[0] / self.scale_[0])
 
     def _shape(self, n_columns: int) -> tuple[int, bool]:
         count = n_columns if self.n_components is None else self.n_components
@@ -142,19 +145,21 @@ class RobustPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, CloudEstimato
         self._require("n_components", is_count, f"a whole number from 1 to n_features={n_columns}")
         return int(count), bool(self.scale)
 
-    def _adopt(self, fit: CloudFit) -> None:
-        self._fit, cloud = fit, fit.components
+    def _adopt(self, fit: ScatterFit) -> None:
+        self._fit, settings = fit, fit.problem.settings
+        count, whole = settings.n_components, fit.estimate
+        leading = replace(whole, axes=whole.axes[:, :count], eigenvalues=whole.eigenvalues[:count])
         self.mean_ = fit.location
-        self.scale_ = fit.frame.scale if fit.space.own_scales else np.ones(len(self.mean_))
-        self.components_ = np.ascontiguousarray(cloud.axes.T)
-        self.n_components_ = len(self.components_)
+        self.scale_ = fit.problem.frame.scale if settings.own_scales else np.ones(len(self.mean_))
+        self.components_ = np.ascontiguousarray(leading.axes.T)
+        self.n_components_ = count
         with np.errstate(over="ignore"):
-            self.explained_variance_ = np.square(np.sqrt(cloud.variances) * self._unit)
-            self.noise_variance_ = float(np.square(np.sqrt(cloud.noise) * self._unit))
-        total = max(cloud.spreads.sum(), cloud.variances.sum())
-        self.explained_variance_ratio_ = cloud.variances / (total or 1)
-        self.score_cutoff_ = fit.score_cutoff
-        self.orthogonal_cutoff_ = fit.orthogonal_cutoff * self._unit
+            self.explained_variance_ = np.square(np.sqrt(leading.eigenvalues) * self._unit)
+            self.noise_variance_ = float(np.square(np.sqrt(leading.noise) * self._unit))
+        total = max(whole.variances.sum(), leading.eigenvalues.sum())
+        self.explained_variance_ratio_ = leading.eigenvalues / (total or 1)
+        self.score_cutoff_ = fit.cutoff(SCORE)
+        self.orthogonal_cutoff_ = fit.cutoff(ORTHOGONAL) * self._unit
         self.cutoff_ = 1.0
 
     def __sklearn_tags__(self) -> Any:

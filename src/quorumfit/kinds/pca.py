@@ -21,13 +21,13 @@ class PCA(Scatter):
     own_plots = ("scores", "scree")
 
     def predictions(self, block: Block) -> Columns:
-        model, complete = self.model, np.isfinite(block.numbers).all(axis=1)
-        scores = np.where(complete, np.asarray(model.transform(block)).T, np.nan)
+        model = self.model
+        scores, outlier_scores = np.asarray(model.transform(block)).T, self.outlier_scores(block)
         return [
             *zip(component_names(len(scores)), map(floats, scores), strict=True),
             ("score_distance", floats(model.score_distances(block))),
             ("orthogonal_distance", floats(model.orthogonal_distances(block))),
-            ("outlier", pa.array(model.flag_outliers(block), mask=~complete)),
+            ("outlier", pa.array(outlier_scores > model.cutoff_, mask=np.isnan(outlier_scores))),
         ]
 
     def outlier_map(self, usual: Block) -> tuple[Measure, Measure]:

@@ -36,6 +36,21 @@ def fill(
     return np.maximum(distances, 0.0)
 
 
+def fill_by_factors(
+    rows: Floats, unusable: Flags, mean: Floats, loadings: Floats, uniquenesses: Floats
+) -> None:
+    """Fill in place under the covariance L Lᵀ + diag(ψ), which is too large to be formed.
+
+    By Woodbury's identity, each row solves for its few factors alone.
+    """
+    scaled = loadings / uniquenesses[:, None]
+    whole = np.eye(loadings.shape[1]) + loadings.T @ scaled
+    pulls = np.where(unusable, 0.0, rows - mean) @ scaled
+    for row, gaps, pull in zip(rows, unusable, pulls, strict=True):
+        own = loadings[gaps]
+        row[gaps] = mean[gaps] + own @ np.linalg.solve(whole - own.T @ scaled[gaps], pull)
+
+
 @kernel(error_model="numpy")
 def fill_rows(
     rows: Floats,

@@ -1,15 +1,17 @@
-"""The record of a location and scatter, and its conversions to and from `CloudFit`."""
+"""The record of a location and scatter, and its conversions to and from `ScatterFit`."""
 
 from typing import Self
 
 import numpy as np
 
 from quorumfit.data.schema import Schema
-from quorumfit.models.cloud.fit import CloudFit
-from quorumfit.models.cloud.gate import FLAG, Calibration, Gate
-from quorumfit.models.cloud.metric import ORTHOGONAL, SCORE, SUSPECT, Ruler
-from quorumfit.models.cloud.shapes import Cloud
-from quorumfit.models.cloud.space import Space
+from quorumfit.models.gaps import GappedFrame
+from quorumfit.models.scatter.cutoffs import OPEN
+from quorumfit.models.scatter.estimate import Estimate
+from quorumfit.models.scatter.fit import ScatterFit
+from quorumfit.models.scatter.gate import Gate
+from quorumfit.models.scatter.metric import SCORE, Metric
+from quorumfit.models.scatter.problem import Problem, Settings
 from quorumfit.records.parts import Array, Count, Record, Scaling, require
 
 
@@ -21,27 +23,29 @@ class Distances(Record, frozen=True):
     clusters: Array  # maps z to its place along the directions of suspected clusters
     recentering: Array | None  # maps z to what measuring from the location adds to its square
     squared_cutoffs: Array  # of the score, orthogonal and cluster distances
+    cell_cutoffs: Array | None = None  # a standardised cell beyond its own flags the row
 
     @classmethod
     def of(cls, gate: Gate, n_components: int) -> Self:
-        maps, is_partial = gate.ruler.projection, gate.ruler.partial
+        maps, is_partial = gate.metric.maps, gate.metric.is_partial
+        cutoffs = np.full(3, OPEN)
+        cutoffs[_used(is_partial, len(maps) - is_partial - n_components)] = gate.cutoffs
         return cls(
             scores=maps[:n_components],
-            precisions=gate.ruler.mix[SCORE, :n_components],
+            precisions=gate.metric.mix[SCORE, :n_components],
             clusters=maps[n_components : len(maps) - is_partial],
             recentering=maps[-1] if is_partial else None,
-            squared_cutoffs=gate.limits[FLAG],
+            squared_cutoffs=cutoffs,
+            cell_cutoffs=gate.cell_cutoffs,
         )
 
-    def restored(self) -> Gate:
-        k, last = len(self.scores), [] if self.recentering is None else [self.recentering]
-        maps = np.ascontiguousarray(np.vstack([self.scores, self.clusters, *last]))
-        mix = np.zeros((3, len(maps)))
-        mix[SCORE, :k] = self.precisions
-        if last:
-            mix[ORTHOGONAL, :k], mix[SUSPECT, k:-1] = -1, 1
-        # The gate's other levels serve only while fitting.
-        return Gate(Ruler(maps, mix, bool(last)), np.tile(self.squared_cutoffs, (3, 1)))
+    def restored(self, estimate: Estimate) -> Gate:
+        last = [] if self.recentering is None else [self.recentering]
+        metric = Metric.of(
+            np.vstack([self.scores, self.clusters, *last]), self.precisions, bool(last)
+        )
+        cutoffs = self.squared_cutoffs[_used(bool(last), len(self.clusters))]
+        return Gate(estimate, metric, cutoffs, self.cell_cutoffs)
 
     def check(self, p: int, k: int) -> None:
         self.require_shapes(
@@ -50,7 +54,13 @@ class Distances(Record, frozen=True):
             clusters=(len(self.clusters), 1 + p),
             recentering=(1 + p,),
             squared_cutoffs=(3,),
+            cell_cutoffs=(p,),
         )
+
+
+def _used(is_partial: bool, n_clusters: int) -> list[bool]:
+    """Say which of the three distances a gate has."""
+    return [True, is_partial, n_clusters > 0]
 
 
 class Pooling(Record, frozen=True):
@@ -58,12 +68,9 @@ class Pooling(Record, frozen=True):
 
     n_rows: float  # that were kept
     weight: float  # of those rows
-    tie_variances: (
-        Array  # added to a column of ties, so that its usual other values are no outliers
-    )
+    tie_variances: Array  # added to a column of ties, so that its usual values are no outliers
     rounding_variances: Array  # that the rounding of each column's cells can add
-    dispersions: Array  # coefficients of variation of the score and orthogonal distances ** (2/3)
-    cutoff_factor: float  # multiplies the squared cutoffs
+    cutoff_ratios: Array  # the first two squared cutoffs over their means; 0 for a classical one
     max_outliers: float
     seed: Count  # chooses the components in which no row varies
 
@@ -84,52 +91,47 @@ class ScatterRecord(Record, frozen=True, tag="scatter"):
     shard_locations: Array  # in the columns' own units
 
     @classmethod
-    def of(cls, fit: CloudFit) -> Self:
-        space, cloud, calibration = fit.space, fit.cloud, fit.calibration
+    def of(cls, fit: ScatterFit) -> Self:
+        problem, estimate, settings = fit.problem, fit.estimate, fit.problem.settings
         pooling = Pooling(
-            n_rows=calibration.n_rows,
+            n_rows=fit.n_rows,
             weight=fit.weight,
-            tie_variances=space.steps,
-            rounding_variances=space.rounding,
-            dispersions=calibration.dispersions,
-            cutoff_factor=calibration.slack,
-            max_outliers=space.max_outliers,
-            seed=space.seed,
+            tie_variances=problem.ties,
+            rounding_variances=problem.rounding,
+            cutoff_ratios=fit.reach,
+            max_outliers=settings.max_outliers,
+            seed=problem.seed,
         )
         return cls(
-            scaling=Scaling.of(space.frame),
-            own_scales=space.own_scales,
-            n_components=space.n_components,
-            location=cloud.center,
-            eigenvectors=cloud.axes,
-            eigenvalues=cloud.variances,
-            variances=cloud.spreads,
-            distances=Distances.of(fit.gate, space.n_components),
+            scaling=Scaling.of(problem.frame),
+            own_scales=settings.own_scales,
+            n_components=settings.n_components,
+            location=estimate.center,
+            eigenvectors=estimate.axes,
+            eigenvalues=estimate.eigenvalues,
+            variances=estimate.variances,
+            distances=Distances.of(fit.gate, settings.n_components),
             pooling=pooling,
             shard_positions=fit.shard_positions,
-            shard_locations=fit.shard_centers,
+            shard_locations=fit.shard_centers.reshape(-1, problem.n_columns),
         )
 
-    def restored(self, schema: Schema) -> CloudFit:
+    def restored(self, schema: Schema) -> ScatterFit:
         pooling = self.pooling
-        space = Space(
-            frame=self.scaling.restored(),
-            own_scales=self.own_scales,
-            n_components=self.n_components,
-            wide=False,  # It only chooses how shards sum their rows.
-            steps=pooling.tie_variances,
+        problem = Problem(
+            settings=Settings(self.n_components, self.own_scales, pooling.max_outliers),
+            frame=GappedFrame.of(self.scaling.restored()),
+            ties=pooling.tie_variances,
             rounding=pooling.rounding_variances,
-            max_outliers=pooling.max_outliers,
             seed=pooling.seed,
         )
-        return CloudFit(
-            space=space,
-            cloud=Cloud(self.location, self.eigenvectors, self.eigenvalues, self.variances),
-            calibration=Calibration(
-                pooling.n_rows, dispersions=pooling.dispersions, slack=pooling.cutoff_factor
-            ),
-            gate=self.distances.restored(),
+        estimate = Estimate(self.location, self.eigenvectors, self.eigenvalues, self.variances)
+        return ScatterFit(
+            problem=problem,
+            gate=self.distances.restored(estimate),
+            n_rows=pooling.n_rows,
             weight=pooling.weight,
+            reach=pooling.cutoff_ratios,
             shard_positions=self.shard_positions,
             shard_centers=self.shard_locations,
         )
@@ -151,4 +153,4 @@ class ScatterRecord(Record, frozen=True, tag="scatter"):
         are_listed = ((positions >= 0) & (positions < n_shards)).all()
         require(are_listed, "it has estimates from shards that it does not list")
         self.distances.check(p, self.n_components)
-        self.pooling.require_shapes(tie_variances=(p,), rounding_variances=(p,), dispersions=(2,))
+        self.pooling.require_shapes(tie_variances=(p,), rounding_variances=(p,), cutoff_ratios=(2,))

@@ -21,7 +21,7 @@ def migrated(stored: Any, version: int) -> Any:
     """Apply each later version's change, in order."""
     try:
         with np.errstate(all="ignore"):
-            for change in (_to_version_2, _to_version_3)[version - 1 :]:
+            for change in (_to_version_2, _to_version_3, _to_version_4)[version - 1 :]:
                 stored = change(stored)
     except AttributeError as error:
         raise TypeError("one of its entries has the wrong type") from error
@@ -42,6 +42,15 @@ def _to_version_3(stored: _Entries) -> _Entries:
     shards = [{"label": label, **shard} for label, shard in pairs]
     convert = {"regression": _regression, "logistic": _classifier}.get(stored["kind"], _scatter)
     return stored | {"shards": shards, "fit": convert(stored)}
+
+
+def _to_version_4(stored: _Entries) -> _Entries:
+    """A scatter keeps its cutoffs. Were it pooled with later batches, they would be classical."""
+    if stored["fit"]["type"] == "scatter":
+        pooling = stored["fit"]["pooling"]
+        del pooling["cutoff_factor"]
+        pooling["cutoff_ratios"] = np.zeros_like(pooling.pop("dispersions"))
+    return stored
 
 
 def _regression(stored: _Entries) -> _Entries:

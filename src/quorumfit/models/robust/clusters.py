@@ -5,7 +5,7 @@ other rows. It is described by an *axis*: a vector of the terms whose product wi
 for the other rows, and about 1 for its own.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,12 +41,35 @@ def _clearest(sample: Chunk, design: Design, measured: Flags) -> Floats | None:
     if size == 0 or n_rows < len(design) + max(_SPARE_ROWS, _SPARE_ROWS_A_COLUMN * size):
         return None
     whitener = _whitener(sample, design, measured)
-    if (size := len(whitener)) == 0:
+    if len(whitener) == 0:
         return None
-    points = design.matvec(sample, whitener)
-    lengths = np.einsum("ij,ij->j", points, points)
+    found = clearest_split(design.matvec(sample, whitener), sample.leverage, sample.targets[:, 0])
+    if found is None:
+        return None
+    axis = found.direction @ whitener
+    axis[0] -= found.here
+    return axis / (found.there - found.here)
+
+
+class Split(NamedTuple):
+    """A direction, and where along it the other points and a cluster lie."""
+
+    direction: Floats
+    here: float
+    there: float
+
+    def members(self, points: Floats) -> Flags:
+        return (self.direction @ points - self.here) / (self.there - self.here) > HALFWAY
+
+
+def clearest_split(points: Floats, *hints: Floats) -> Split | None:
+    """Find the clearest cluster of centred, whitened points (the columns), if there is one.
+
+    Each hint has a value for each point, and may be large for those of a cluster.
+    """
+    (size, n_rows), lengths = points.shape, np.einsum("ij,ij->j", points, points)
     # Whitening leaves a small cluster on the outside, and a large, tight one on the inside.
-    starts = np.array([lengths, sample.leverage, sample.targets[:, 0], np.exp(-3 / size * lengths)])
+    starts = np.array([lengths, *hints, np.exp(-3 / size * lengths)])
     directions = np.empty((len(starts), size))
     split(points, starts, len(starts) - 1, directions)
     counts, projections = starts.sum(axis=1, dtype=int).tolist(), np.sort(directions @ points)
@@ -64,9 +87,7 @@ def _clearest(sample: Chunk, design: Design, measured: Flags) -> Floats | None:
         if gap > clearest * needed and has_valley(
             *valley_counts((ordered - here) / (there - here)), n_rows
         ):
-            axis = direction @ whitener
-            axis[0] -= here
-            best, clearest = axis / (there - here), gap / needed * (1 + 1e-6)
+            best, clearest = Split(direction, here, there), gap / needed * (1 + 1e-6)
     return best
 
 

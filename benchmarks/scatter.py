@@ -35,6 +35,28 @@ def print_accuracy(make_case, estimate, oracle):
     )
 
 
+def print_wrong_cells(estimate, oracle, truth_of):
+    """Print the RMS error with 10% wrong cells and 5% gaps, over that of the whole clean sample."""
+    faults = {
+        "9999": lambda X: 9_999,
+        "100 times too large": lambda X: 100 * X,
+        "6 deviations too high": lambda X: X + 6 * X.std(axis=0),
+    }
+    ratios = []
+    for fault in faults.values():
+        errors = np.zeros(2)
+        for seed in SEEDS:
+            rng = np.random.default_rng(seed)
+            loadings = 1.5 * rng.standard_normal((20, 5))
+            clean = rng.standard_normal((20_000, 25)) @ np.hstack([loadings, np.eye(20)]).T
+            X = np.where(rng.random(clean.shape) < 0.1, fault(clean), clean)
+            X[rng.random(X.shape) < 0.05] = np.nan
+            truth = truth_of(loadings @ loadings.T + np.eye(20))
+            errors += [np.square(one - truth).sum() for one in (estimate(X, None), oracle(clean))]
+        ratios.append(f"{np.sqrt(errors[0] / errors[1]):.2f}")
+    print_table(["Wrong cells", *faults], [["Error ÷ the clean sample's", *ratios]])
+
+
 def print_race(title, results, error_of):
     """Print each contestant's time beside that of the first, and `error_of(its value)`."""
     own = next(iter(results.values()))

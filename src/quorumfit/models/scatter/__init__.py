@@ -1,0 +1,1 @@
+"""Location and scatter: the one model behind PCA and covariance."""
