@@ -22,6 +22,8 @@ _NEAR_MISSES, _TUNINGS = (0.004, 0.02, 0.05), (7.0, STANDARD_TUNING, 3.2)
 _CLEAR_FOR_FEW = 25.0
 #: Amid even, normal noise, a stratum of this many times the others' scale is full of far errors.
 _LEAP = 2.0
+#: No honest tail of counts was seen to leave this share of the positive ones past a gap.
+_MANY_ERRORS = 0.1
 #: Beyond a family's own variance, no stratum's scale differs from the typical one by more than this
 #: factor. Without a bound, errors fill the stratum where they lie nearest, and spread from there.
 _MOST_UNEVEN = 1.4
@@ -63,6 +65,10 @@ class Tuner:
                     limit = min(limit, max(rare, quantile(sizes, 1.0)))
                 elif not has_collapsed and old.has_collapsed:
                     limit, has_collapsed = old.cutoff, True  # What lay past a gap is still error.
+            elif self.has_own_variance and old.has_collapsed and not has_collapsed:
+                # Errors at many means blur their gap, which one round can therefore miss.
+                if free.below(old.cutoff).n_rows < (1 - _MANY_ERRORS) * free.n_rows:
+                    limit, has_collapsed = old.cutoff, True
             cutoff, old = max(cutoff, limit), replace(old, has_collapsed=has_collapsed)
         cutoff = max(cutoff, 1.11 * quantile(sizes, keep))
         return replace(
