@@ -31,6 +31,8 @@ class Curve(NamedTuple):
 
 def shows_noise(tables: Floats, has_long_tails: bool) -> bool:
     """Say whether noise is the one good explanation of these tables, one a class."""
+    if not tables.any():
+        return False
     saturated = sum(map(_saturated, tables))
     straight = 2 * (sum(_fit(table, [LOGITS], Binomial()).loss for table in tables) - saturated)
     if straight < _OVER_STRAIGHT:

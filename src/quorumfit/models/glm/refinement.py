@@ -33,7 +33,8 @@ _LONGEST_WAIT_FOR_LABELS = 25
 #: Data of fewer cells is not worth a saving: it has no rounds on samples, and each has information.
 _SMALL = 400_000
 _MOST_RECENTERINGS = 4
-_LONG_MOVE = 0.05  # of a typical predictor
+#: A log mean that starts too high falls by one a round, and no rate is below e⁻¹⁵ of its start.
+_LONG_MOVE, _MOST_LONG_MOVES = 0.05, 15
 
 
 class Refinement:
@@ -176,7 +177,8 @@ class Refinement:
             return True
         settings = self._problem.settings
         # A log link can need many long steps, which are no flipping.
-        self._n_settling += settings.family.is_quadratic or descent.targets[0].drift < _LONG_MOVE
+        is_long = settings.has_log_link and descent.targets[0].drift > _LONG_MOVE
+        self._n_settling += not is_long or self._n_rounds > _MOST_LONG_MOVES
         # Rows on a border can flip for ever, so the bar rises once a fit has had its rounds.
         wait = _LONGEST_WAIT if settings.is_numeric else _LONGEST_WAIT_FOR_LABELS
         slack = 2.0 ** max(self._n_settling - wait, 0)

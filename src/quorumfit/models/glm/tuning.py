@@ -67,8 +67,8 @@ class Tuner:
                     limit, has_collapsed = old.cutoff, True  # What lay past a gap is still error.
             elif self.has_own_variance and old.has_collapsed and not has_collapsed:
                 # Errors at many means blur their gap, which one round can therefore miss.
-                if free.below(old.cutoff).n_rows < (1 - _MANY_ERRORS) * free.n_rows:
-                    limit, has_collapsed = old.cutoff, True
+                has_collapsed = free.below(old.cutoff).n_rows < (1 - _MANY_ERRORS) * free.n_rows
+                limit = old.cutoff if has_collapsed else limit
             cutoff, old = max(cutoff, limit), replace(old, has_collapsed=has_collapsed)
         cutoff = max(cutoff, 1.11 * quantile(sizes, keep))
         return replace(

@@ -79,7 +79,8 @@ class Quadratics:
         traces = np.einsum("kii->k", self.informations)
         loudest = max(traces[kept].max(), 1e-300)
         # Neither far-out rows nor a far-out step may make such a shard heard.
-        volume = np.maximum(traces / loudest, 1) * np.maximum(np.abs(self.steps).max(axis=1), 1)
+        with np.errstate(over="ignore"):
+            volume = np.maximum(traces / loudest, 1) * np.maximum(np.abs(self.steps).max(axis=1), 1)
         return weights * np.where(kept, 1.0, RESIDUAL_WEIGHT / volume)
 
     def pooled(self, shares: Floats) -> tuple[Floats, Floats]:
@@ -109,7 +110,7 @@ class Quadratics:
     def bloc(self, kept: Flags, votes: Floats, variances: Floats) -> Flags:
         """Flag a minority of the kept shards that pull one way."""
         bloc = np.zeros(len(kept), dtype=bool)
-        if not kept.any():
+        if not (kept := kept & (self.informations[:, 0, 0] > 0)).any():
             return bloc
         shares = kept.astype(np.float64)
         information = self.pooled(shares)[1]

@@ -16,8 +16,9 @@ from quorumfit.models.glm.family import Family
 from quorumfit.models.glm.sites.levels import solved
 from quorumfit.models.runs import Runs
 
-#: A term is constant within the sites if they leave less than this share of its square.
-_CONSTANT = 1e-10
+#: A term is constant within the sites if they leave less than this share of its square. With
+#: less, rounding could leave a matrix indefinite.
+_CONSTANT = 1e-7
 
 
 def cross_sums(

@@ -20,6 +20,8 @@ from quorumfit.models.runs import Runs
 _LEVEL_ROWS = 10_000
 #: Steps of a level, in the log odds or the log mean: the longest, and the last worth taking.
 _LONGEST_STEP, _SETTLED = 2.0, 0.02
+#: The penalty holds a site's variance of labels near a half, so less shows an unsettled level.
+_LEAST_VARIANCE = 1e-3
 _MOST_STEPS, _BIWEIGHT_STEPS = 15, 3
 
 
@@ -92,7 +94,7 @@ def _fitted(estimate: Estimate, rows: Rows, basis: Leveled, origins: Floats) -> 
     """Start a numeric level at the median, so that outliers need a majority of the site."""
     chunk, family, weighting = basis.chunk, rows.family, estimate.weighting
     runs: Any = basis.runs
-    weights = chunk.weights
+    weights = chunk.weights * (family.admits(rows.y[:, 0]) if estimate.is_numeric else 1)
     if len(basis.far.rows):
         near = weights.copy()
         near[basis.far.rows] = 0
@@ -155,11 +157,18 @@ def penalized(likelihood: Likelihood, rows: Rows, levels: Levels, runs: Runs) ->
     """
     if levels.variances is None:
         return likelihood
-    chances, variances = rows.family.probabilities(rows.eta), levels.variances + 1e-200
+    weights = np.where(levels.weights > 0, levels.weights, np.inf)  # An empty site has no penalty.
+    variances = np.maximum(levels.variances, _LEAST_VARIANCE * np.minimum(weights, 1))
+    chances = rows.family.probabilities(rows.eta)
     # Over all classes, so that none is special. With two it is half the log of the information.
-    share, weights = (1 - 1 / len(chances)) / 2, levels.weights + 1e-200
-    pulls = share * (1 - 2 * chances) * chances / runs.spread(variances)
+    share = (1 - 1 / len(chances)) / 2
+    pulls = (
+        share
+        * (1 - 2 * chances)
+        * chances
+        / runs.spread(np.where(weights < np.inf, variances, np.inf))
+    )
     scores = likelihood.scores.copy()
     scores[: len(rows.eta)] += (pulls - chances * pulls.sum(axis=0))[1:]
-    cost = share * np.log(weights / 4 / variances).clip(0).sum(axis=0) / weights
+    cost = share * np.log(np.maximum(levels.weights / 4 / variances, 1)).sum(axis=0) / weights
     return Likelihood(likelihood.loss + runs.spread(cost), scores, likelihood.curvature)
