@@ -17,6 +17,8 @@ OPEN = 1e150
 #: Real tables hold several populations, so to set aside more than a few rows takes a gap of a
 #: factor of 2.7. Narrower gaps flag a fifth or more of some of the benchmarks' unspoiled tables.
 _GAP, _RARE_GAP, _RARE = Gap(10, 0.1), Gap(4, 0.2), 0.12
+#: Distances in many dimensions, which need this power, crowd together: so do damaged images'.
+_CONCENTRATED, _CONCENTRATED_GAP = 1.3, Gap(6, 0.1)
 #: The logarithm of the median over the 15% point, for a normal row's distance in four dimensions.
 _WIDTH = 0.45
 #: Beyond chance, a normal core may have this much skewness a dimension, and this error in the
@@ -56,7 +58,8 @@ class Tail(NamedTuple):
 
     def end(self, keep: float) -> float:
         """Return the largest honest distance, with at least the share `keep` within it."""
-        return min(self.cut(_GAP, keep), self.cut(_RARE_GAP, max(keep, 1 - _RARE)))
+        gap = _GAP if self.power < _CONCENTRATED else _CONCENTRATED_GAP
+        return min(self.cut(gap, keep), self.cut(_RARE_GAP, max(keep, 1 - _RARE)))
 
 
 def binned_sizes(ratios: Floats, powers: Floats | float) -> Floats:

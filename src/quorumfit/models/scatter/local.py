@@ -35,7 +35,7 @@ def majority(rows: Floats, problem: Problem, is_pooled: bool) -> tuple[Flags, li
         return radii <= max(min(edge, CLIPPED / 2), radii.min()), []
     ridge = problem.ties + problem.rounding + FLAT**2 * edge
     if not problem.is_partial:
-        return _ellipsoid(rows, ridge, n_core, is_pooled)
+        return _ellipsoid(rows, ridge, n_core, is_pooled, len(ridge))
     # Outliers that can bend the components show among the leading axes of all the rows, so a
     # full covariance of those few scores, and of what they leave, tells them apart.
     count = settings.n_components + min(settings.n_components, 8) + 2
@@ -49,15 +49,16 @@ def majority(rows: Floats, problem: Problem, is_pooled: bool) -> tuple[Flags, li
         rest -= rows
         points = np.column_stack([points, np.sqrt(np.vecdot(rest, rest))])
         along = np.append(along, abs((ridge * (1 - np.vecdot(axes, axes))).max()) + FLAT * edge)
-    return _ellipsoid(points, along, n_core, is_pooled)
+    return _ellipsoid(points, along, n_core, is_pooled, count)
 
 
 def _ellipsoid(
-    points: Floats, ridge: Floats, n_core: int, is_pooled: bool
+    points: Floats, ridge: Floats, n_core: int, is_pooled: bool, n_linear: int
 ) -> tuple[Flags, list[Flags]]:
     """Return the points of the reweighted minimum covariance determinant, outside any cluster.
 
     A tight cluster would win a contest of determinants, so clusters go first, and by their count.
+    They are sought in the first `n_linear` coordinates.
     """
     n_points, size = points.shape
     radii = _radii(points, n_core)
@@ -69,9 +70,10 @@ def _ellipsoid(
         return pool, []  # Any so few points fit an ellipsoid equally well.
     n_core = min(max(n_core, (n_points + size + 1) // 2), n_pooled)
     kept, clusters = _concentrated(points, ridge, pool, radii, n_core), []
+    linear = points[:, :n_linear]
     # Scattered outliers hide a cluster, so the fit's own rows are searched last and always.
-    for suspects in (pool, kept)[not _is_lopsided(points, pool, kept) :]:
-        if found := _clusters(points, ridge, suspects, n_core):
+    for suspects in (pool, kept)[not _is_lopsided(linear, pool, kept) :]:
+        if found := _clusters(linear, ridge[:n_linear], suspects, n_core):
             clusters += found
             pool &= ~np.any(found, axis=0)
             kept[:] = _concentrated(points, ridge, pool, radii, n_core)
