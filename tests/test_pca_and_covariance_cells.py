@@ -85,10 +85,14 @@ def test_an_empty_column_is_refused_by_name():
         qf.RobustPCA().fit(table)
 
 
-def test_all_four_hospitals_count(shared_data):
+def test_a_hospital_that_codes_its_gaps_is_named_and_counts_once_they_are_marked(shared_data):
     paths = sorted((shared_data / "heart").glob("*.csv"))
     table = pd.concat([pd.read_csv(path, na_values="?").assign(site=path.stem) for path in paths])
+    reasons = qf.RobustCovariance().fit(table, shards="site").shards_.reason
+    assert reasons[reasons != ""].to_dict() == {"zurich": "its chol stays near 0"}
+    table["chol"] = table.chol.replace(0, np.nan)
     model = qf.RobustCovariance().fit(table, shards="site")
+    assert (model.shards_.status == "ok").all()
     assert (model.n_rows_, model.rank_) == (len(table), table.shape[1] - 1)
     assert_allclose(model.covariance_.diagonal(), table.var(numeric_only=True), rtol=0.15)
 

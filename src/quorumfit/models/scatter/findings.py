@@ -8,13 +8,11 @@ import numpy as np
 from quorumfit.contracts import Flags, Floats
 from quorumfit.models.scatter.fit import ScatterFit
 from quorumfit.models.scatter.proposals import Proposals
-from quorumfit.models.scatter.verdicts import Verdicts
+from quorumfit.models.scatter.verdicts import STUCK, Verdicts
 from quorumfit.numerics.quantiles import weighted_median
 
 #: A mean of fewer rows than this could give one of them away.
 CROWD = 10
-#: A column with under this share of the others' deviation is stuck.
-_STUCK = 1e-3
 
 
 def reasons(
@@ -37,13 +35,11 @@ def reasons(
     usual = weighted_median(proposals.variances, proposals.weights)
     for j, shard in enumerate(proposals.shards.tolist()):
         if (share := lost.get(shard, 0)) > 0.5:
-            how = describe(
-                proposals.centers[j], proposals.variances[j], usual, proposals.n_sampled[j] / 2
-            )
+            own = proposals.centers[j], proposals.variances[j]
+            how = describe(*own, usual, proposals.n_sampled[j] / 2)
             rest = "" if shard in found or share == 1 else "only the rest count"
-            found[shard] = "; ".join(
-                filter(None, [f"{share:.0%} of its rows are outliers", how, rest])
-            )
+            parts = f"{share:.0%} of its rows are outliers", how, rest
+            found[shard] = "; ".join(filter(None, parts))
         elif flagged.get(shard, 0) > 0.98 and proposals.far[j, :-1].max() > 0.9:
             name = names[int(proposals.far[j, :-1].argmax())]
             found.setdefault(shard, f"its {name} is wrong throughout; only its other cells count")
@@ -73,12 +69,11 @@ def _difference(
         return ""
     own, others = float(fit.in_user_units(mean)[column]), float(fit.location[column])
     is_stretched = stretch > 0.1 + 3 / n_rows**0.5
-    if is_stretched and abs(np.log(abs(own / (others or np.inf)) / ratio + 1e-300)) < stretch / 3:
-        is_clear = abs(others) > np.sqrt(estimate.variances[column]) * frame.scale[column] / 2
-        if is_clear and own * others > 0:
-            return f"its {name} is {own / others:.3g} times the others'"
-    if ratio < _STUCK:
-        return f"its {name} stays near {own:.4g}"
+    factor = own / others if abs(others) > usual[column] ** 0.5 * frame.scale[column] / 2 else 0
+    if is_stretched and factor > 0 and abs(np.log(factor / ratio)) < stretch / 3:
+        return f"its {name} is {factor:.3g} times the others'"
+    if ratio < STUCK:
+        return f"its {name} stays near {own if abs(own) > 1e-9 * frame.scale[column] else 0:.4g}"
     if shifts[column] > 2 * max(ratio - 1, stretch) * is_stretched:
         side = "above" if own > others else "below"
         return f"its mean of {name} is {abs(own - others):.3g} {side} the others'"

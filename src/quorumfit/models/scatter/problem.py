@@ -74,27 +74,27 @@ class Problem:
         with np.errstate(over="ignore"):
             # A tight minority shrinks the median distance, but not this one.
             offsets = np.sort(np.abs(quantiles - frame.center), axis=0)[3 * len(quantiles) // 4]
-            far_cells = np.maximum(offsets / _NORMAL_QUARTILE, scale).clip(max=_WIDEST) * _FAR
+            deviations = np.maximum(offsets / _NORMAL_QUARTILE, scale)
         if not settings.own_scales:
             common = float(middle(np.sort(scale if frame.tied.all() else scale[~frame.tied])))
             common = max(common, scale.max() * FLAT)  # No column's ordinary cells are clipped.
             ties *= (np.minimum(scale, common) / common) ** 2
             scale = np.full_like(scale, common)
         with np.errstate(over="ignore"):
-            sizes = np.abs(frame.center) * ~frame.tied / scale
-        rounding = (sampler.layout.precision * (np.minimum(sizes, _FARTHEST) + 4)) ** 2
+            sizes, deviations = np.abs(frame.center) * ~frame.tied / scale, deviations / scale
         narrow = max(min(WIDE, sketches.n_rows.sum()), 4 * (settings.n_components + _SPARE_AXES))
         row_weights = np.array([one.row_weight for one in sketches.values])
-        row_weight = float(weighted_median(row_weights, credited(sketches)))
-        frame = GappedFrame.of(replace(frame, scale=scale))
-        far_cells = np.minimum(far_cells / _FARTHEST, scale) / scale * _FARTHEST
-        is_wide = len(scale) > narrow
-        continuous = np.zeros(len(scale), dtype=bool)
-        if ties.any():  # A few stuck shards may be all that makes it so.
-            own = [(s.quantiles[1:] > s.quantiles[:-1]).all(axis=0) for s in sketches.values]
-            continuous = 2 * np.sum(own, axis=0) > len(own)
-        shared = is_wide, row_weight, continuous, far_cells
-        return cls(settings, frame, ties, rounding, sampler.seed, *shared)
+        return cls(
+            settings=settings,
+            frame=GappedFrame.of(replace(frame, scale=scale)),
+            ties=ties,
+            rounding=(sampler.layout.precision * (np.minimum(sizes, _FARTHEST) + 4)) ** 2,
+            seed=sampler.seed,
+            is_wide=len(scale) > narrow,
+            row_weight=float(weighted_median(row_weights, credited(sketches))),
+            continuous=ties.any() and _continuous_columns(sketches.values),
+            far_cells=_FAR * deviations.clip(1 / _FARTHEST, _FARTHEST),
+        )
 
     @property
     def n_columns(self) -> int:
@@ -117,6 +117,12 @@ class Problem:
         """Stop sparing the columns in which at most one row differs from all the others."""
         lone = self.frame.tied & (estimate.variances * n_rows < 1.5 * self.ties)
         return replace(self, ties=self.ties * ~lone) if lone.any() else self
+
+
+def _continuous_columns(sketches: list[Sketch]) -> Flags:
+    """Flag the columns whose ties, if any, come from a few stuck shards."""
+    own = [(one.quantiles[1:] > one.quantiles[:-1]).all(axis=0) for one in sketches]
+    return 2 * np.sum(own, axis=0) > len(own)
 
 
 def _blurs(quantiles: Floats) -> Floats:

@@ -21,8 +21,13 @@ _MATERIAL = 1.5, 1.5
 #: many deviations, and by these multiples of the shards' variety. With these, under 1% of the
 #: benchmarks' honest real sites are rejected.
 _LEAST_ROWS, _OTHER_UNIT, _SHIFTED, _APART = 10, 2.5, 1.5, np.array([[7.0], [5.0]])
+#: No variety explains a deviation below this share of the others'.
+STUCK = 1e-3
+#: Unless it is shrunk, it also lies this many times as far out as any shard that stays.
+_CLEAR_GAP = 2.0
 #: The moments of fewer rows than this are far from normal, so they are heard less sharply.
 _FEW_ROWS = 30
+#: So few shards can have the same means by chance, though sites differ.
 _FEW_SHARDS = 6
 #: No shard adds more than this many times the typical one to the scatter that judges them all.
 _LOUDEST = 100.0
@@ -113,11 +118,12 @@ def judge(
     stand_apart, variety = _compare_columns(moments, measured, weights)
     sound = may_stay & ~stand_apart
     sound |= 2 * (weights @ sound) <= weights.sum()
-    views = _views(problem, moments, weights * sound, np.multiply(material, (1 + variety) ** 2))
+    excuse = (1 + variety) ** 2 * max(np.median(moments.kurtoses), 1) ** 0.5
+    views = _views(problem, moments, weights * sound, excuse * np.array(material))
     if not views:
         return sound
     stay = sound & agreeing(views, weights, sound, sound, seeks_bloc)
-    # A bare majority of a few honest sites often has the same means by chance.
+    # A bare majority of them is no consensus, unless the covariances say so too.
     if stay.sum() <= min(2 * (sound & ~stay).sum(), _FEW_SHARDS):
         stay = sound & agreeing(views[1:], weights, sound, sound, seeks_bloc)
     return stay if 2 * (weights @ stay) > weights.sum() else sound
@@ -136,8 +142,13 @@ def _compare_columns(moments: Moments, columns: Flags, weights: Floats) -> tuple
     variety = (ordered[half:] - ordered[: len(gaps) - half]).min(axis=0) / 2
     # Where sites differ much, their sizes have long tails. Few sites show their variety poorly.
     limits = _APART * variety * (1 + variety) * (1 + (10 / len(gaps)) ** 3)
-    chance = np.sqrt(np.median(counts) / counts).clip(1)[:, None, None]
-    are_far = np.abs(gaps) > np.maximum(limits * chance, np.array([[1], [_SHIFTED]]))
+    sizes = np.abs(gaps) / np.sqrt(np.median(counts) / counts).clip(1)[:, None, None]
+    ends = limits
+    for _ in range(3):  # The largest of honest sites has others leading up to it.
+        ends = np.maximum(ends, _CLEAR_GAP * (sizes * (sizes <= ends)).max(axis=0))
+    are_far = sizes > ends
+    are_far[:, 0] |= (ratios < 1) & (sizes[:, 0] > limits[0]) | (ratios < STUCK)
+    are_far &= np.abs(gaps) > np.array([[1], [_SHIFTED]])
     # Under long tails, a few rows decide a deviation. This is four errors of its logarithm.
     are_far[:, 0] &= np.log(ratios) ** 2 > 12 * np.median(moments.kurtoses) / counts[:, None]
     # The last slice of sorted rows is far wider than the others, and yet narrow beside them all.
@@ -146,6 +157,7 @@ def _compare_columns(moments: Moments, columns: Flags, weights: Floats) -> tuple
 
 
 def _views(problem: Problem, moments: Moments, weights: Floats, material: Floats) -> list[View]:
+    """Return the views of the means and of the covariances, whitened by those of all shards."""
     axes, means, covariances, variances, counts, kurtoses = moments
     loudness = variances.sum(axis=1) + np.vecdot(means, means) + 1e-100
     shares = weights * (_LOUDEST * weighted_median(loudness, weights) / loudness).clip(max=1)
@@ -153,7 +165,7 @@ def _views(problem: Problem, moments: Moments, weights: Floats, material: Floats
     offsets = means - shares @ means
     along = offsets @ axes
     pooled = np.tensordot(shares, covariances, 1) + (along.T * shares) @ along
-    floor = 1e-10 * (shares @ loudness) + problem.rounding.max()
+    floor = 1e-13 * (shares @ loudness) + problem.rounding.max()
     eigenvalues, turn = np.linalg.eigh(pooled + (axes.T * problem.ties) @ axes)
     whitener = turn[:, eigenvalues > floor] / np.sqrt(eigenvalues[eigenvalues > floor])
     if (rank := whitener.shape[1]) == 0:
