@@ -36,7 +36,9 @@ class Covariance(Scatter):
 
     def rule(self, outliers: Block) -> str:
         cutoff = number(self.model.cutoff_)
-        return f"Each lies past a robust distance of {cutoff}, and was set aside."
+        return (
+            f"Each lies past a robust distance of {cutoff}, and was set aside.{self._or_by_cells()}"
+        )
 
     def compare(self, plain: Any, inliers: Block) -> tuple[bool, str]:
         model, ours, theirs = self.model, _deviations(self.model), _deviations(plain)

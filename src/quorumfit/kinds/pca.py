@@ -49,7 +49,8 @@ class PCA(Scatter):
         return f"The share of the inliers' variance that is explained is {share:.1%}."
 
     def rule(self, outliers: Block) -> str:
-        return "Each lies too far along the components or too far off them, and was set aside."
+        rule = "Each lies too far along the components or too far off them, and was set aside."
+        return rule + self._or_by_cells()
 
     def compare(self, plain: Any, inliers: Block) -> tuple[bool, str]:
         model = self.model

@@ -18,6 +18,13 @@ class Scatter(Kind):
     def outlier_scores(self, block: Block) -> Floats:
         return self.model.outlier_scores(block)
 
+    def _or_by_cells(self) -> str:
+        """Return the sentence that completes a `rule` where cells have limits too."""
+        fit = self.record.fit
+        assert isinstance(fit, ScatterRecord)
+        has_limits = fit.distances.cell_cutoffs is not None
+        return " A cell far from the rest of its column also flags its row." * has_limits
+
     def shard_gaps(self) -> ShardGaps:
         fit = self.record.fit
         assert isinstance(fit, ScatterRecord)
