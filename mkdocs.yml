@@ -10,6 +10,7 @@ nav:
   - Guides:
       - Regression: regression.md
       - Counts and amounts: counts.md
+      - Formulas: formulas.md
       - Sites: sites.md
       - PCA and covariance: pca-and-covariance.md
       - Classification: classification.md

@@ -1,8 +1,11 @@
 import signal
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import Phase, settings
+
+from quorumfit.cli import main
 
 # Shrinking a failure costs minutes when each example is a fit.
 settings.register_profile(
@@ -26,3 +29,17 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the public data in ../shared/data is absent")
     return folder
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Run the command line in this process. Return its output, or else its error message."""
+
+    def run(*words, fails=False):
+        monkeypatch.setattr(sys, "argv", ["quorumfit", *map(str, words)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        assert bool(stop.value.code) == fails, stop.value.code
+        return stop.value.code if fails else capsys.readouterr().out
+
+    return run

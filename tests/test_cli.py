@@ -19,25 +19,10 @@ from support import line
 from typer.main import get_command
 
 import quorumfit as qf
-from quorumfit.cli import main
 from quorumfit.cli.app import app
 from quorumfit.cli.terminal import showing_progress
 
 DOCS = Path(__file__).parents[1] / "docs"
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    """Run the command line in this process. Return its output, or else its error message."""
-
-    def run(*words, fails=False):
-        monkeypatch.setattr(sys, "argv", ["quorumfit", *map(str, words)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        assert bool(stop.value.code) == fails, stop.value.code
-        return stop.value.code if fails else capsys.readouterr().out
-
-    return run
 
 
 @pytest.fixture

@@ -69,6 +69,18 @@ class Block:
 
 
 @dataclass(frozen=True)
+class Derivation:
+    """How a formula made a block's numbers, by their positions. The user's own are among them."""
+
+    sources: tuple[tuple[int, tuple[int, ...]], ...] = ()  # a number, and those that it moves with
+    hidden: tuple[int, ...] = ()  # these say nothing of how far out a row lies
+    bent: tuple[int, ...] = ()  # the model is not linear in these, so only their cells can be far
+    splines: tuple[int, ...] = ()  # these lie between 0 and 1, if often very near to 0
+    n_unfitted: int = 0  # the last so many are no terms
+    has_curves: bool = False  # splines or polynomials, which say little of rows beyond their own
+
+
+@dataclass(frozen=True)
 class Layout:
     """The shape of every block of one fit."""
 
@@ -79,6 +91,7 @@ class Layout:
     max_weight: float = 1.0  # no row weighs more; infinite when the weights are not in view
     bundles: tuple[int, ...] = ()  # each shard's first site, and then their count, if bundled
     is_dealt: bool = False  # the shards are arbitrary parts of one table, and no sites
+    derivation: Derivation = Derivation()
 
 
 class Shard(Protocol):

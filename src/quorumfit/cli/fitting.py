@@ -22,6 +22,8 @@ class Job(NamedTuple):
     target: str | list[str] | None = None
     exposure: str | None = None
     site_effects: bool = False
+    formula: str | None = None
+    intercept: bool = True
 
 
 def fit_files(job: Job, reading: Reading, fitting: Fitting, **shown: Any) -> None:
@@ -49,7 +51,7 @@ def fit_files(job: Job, reading: Reading, fitting: Fitting, **shown: Any) -> Non
             random_state=fitting.seed,
         )
         with showing_progress():
-            model.fit(source, **({"exposure": job.exposure} if job.exposure else {}))
+            model.fit(source, job.target, **({"exposure": job.exposure} if job.exposure else {}))
         model.notes_ = [in_options(note) for note in model.notes_]
         summary = model.summary(**shown)
         # Neither a closed pipe nor a full disk should cost the other half of the result.
@@ -68,10 +70,15 @@ def _start_reading(job: Job, fitting: Fitting, files: Any) -> Any:
     from quorumfit.data.bundles import bundling
     from quorumfit.data.encoding import Request
     from quorumfit.data.file_source import open_files
+    from quorumfit.data.formula.binding import Formula
 
     seed = fitting.seed % 2**32  # As the estimators take it.
     request = Request(job.target, fitting.weight, None, job.target_kind, "auto", seed)
-    if job.target:
+    if job.formula is not None:
+        request = request.with_formula(
+            Formula.read(job.formula, job.target_kind == "labels", job.intercept)
+        )
+    if job.target_kind != "none":
         request = request._replace(exposure=job.exposure, bundling=bundling(True, job.site_effects))
     return in_background(open_files, files, request)
 

@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Annotated, Any
 
-from typer import Option
+from typer import BadParameter, Option
 
 import quorumfit as qf
 from quorumfit.cli.fitting import Job, fit_files
@@ -13,6 +13,10 @@ Alpha = Annotated[float, Option(help="The ridge penalty.", metavar="NUMBER")]
 Intercept = Annotated[bool, Option(help="Whether to fit an intercept.")]
 Clustered = Annotated[bool, Option("--clustered", help="Cluster the standard errors by shard.")]
 SiteEffects = Annotated[bool, Option("--site-effects", help="Give each shard its own intercept.")]
+Formula = Annotated[
+    str | None,
+    Option(help='In place of --target and --features, as in "log(y) ~ a * b".', metavar="TEXT"),
+]
 
 
 class Family(StrEnum):
@@ -39,7 +43,9 @@ class LabelNoise(StrEnum):
 
 def regress(
     reading: Reading,
-    target: Annotated[str, Option(help="The column to predict.", metavar="COL")],
+    *,
+    target: Annotated[str | None, Option(help="The column to predict.", metavar="COL")] = None,
+    formula: Formula = None,
     fitting: Fitting,
     family: Annotated[
         Family, Option(help="For counts and amounts, a family with a log link.")
@@ -61,7 +67,13 @@ def regress(
     clustered: Clustered = False,
 ) -> None:
     """Fit a robust regression: linear, or of counts or amounts."""
-    shared = {"fit_intercept": intercept, "alpha": alpha, "weight_kind": weight_kind.value}
+    _check_roles(target, formula, fitting)
+    shared = {
+        "fit_intercept": intercept,
+        "alpha": alpha,
+        "weight_kind": weight_kind.value,
+        "formula": formula,
+    }
 
     def make_model() -> Any:
         if family is Family.gaussian:
@@ -74,15 +86,18 @@ def regress(
         raise ValueError(
             "--trim always takes the noise to be normal, so it needs --family gaussian."
         )
-    job = Job(make_model, "number", target, exposure, site_effects)
+    job = Job(make_model, "number", target, exposure, site_effects, formula, intercept)
     fit_files(job, reading, fitting, clustered=clustered)
 
 
 def classify(
     reading: Reading,
+    *,
     target: Annotated[
-        str, Option(help="The column of classes, or several columns of tags.", metavar="COL[,COL]")
-    ],
+        str | None,
+        Option(help="The column of classes, or several columns of tags.", metavar="COL[,COL]"),
+    ] = None,
+    formula: Formula = None,
     fitting: Fitting,
     alpha: Annotated[
         float | None, Option(help="The ridge penalty. By default, a weak one.", metavar="NUMBER")
@@ -97,11 +112,13 @@ def classify(
     clustered: Clustered = False,
 ) -> None:
     """Fit a robust logistic regression, and find the wrong labels."""
+    _check_roles(target, formula, fitting)
     penalty, weights = "auto" if alpha is None else alpha, "balanced" if balanced else None
     noise = {"yes": True, "no": False}.get(label_noise, "auto")
     job = Job(
         lambda: qf.RobustLogisticRegression(
             penalty,
+            formula=formula,
             fit_intercept=intercept,
             class_weight=weights,
             label_noise=noise,
@@ -109,7 +126,16 @@ def classify(
             weight_kind=weight_kind.value,
         ),
         "labels",
-        names(target),
+        names(target) or None,
         site_effects=site_effects,
+        formula=formula,
+        intercept=intercept,
     )
     fit_files(job, reading, fitting, clustered=clustered)
+
+
+def _check_roles(target: str | None, formula: str | None, fitting: Fitting) -> None:
+    if formula is None and target is None:
+        raise BadParameter("Name the column to predict with --target, or give a --formula.")
+    if formula is not None and (target, fitting.features) != (None, None):
+        raise BadParameter("--formula takes the place of --target and --features. Leave them out.")

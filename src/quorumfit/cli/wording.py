@@ -13,6 +13,7 @@ _GLOSSARY = {
     "site_effects=True": "--site-effects",
     "fit_intercept": "--intercept",
     "with CellCleaner in a Pipeline, or ": "",
+    "exposure=": "--exposure",
     "shards= to fit": "--shard-by",
     "shards=": "--shard-by",
     "n_features=": "",

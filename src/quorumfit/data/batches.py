@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from quorumfit.contracts import Block
 from quorumfit.data.bundles import Bundles, Bundling, order_by_site
 from quorumfit.data.encoding import check_weights
+from quorumfit.data.formula.binding import Formula
 from quorumfit.data.schema import (
     MAX_GROUPS,
     MAX_SITES,
@@ -39,6 +40,7 @@ class Plan:
     exposure: Column | None = None
     bundling: Bundling = "never"
     bundles: Bundles | None = None  # of the groups, once they are counted
+    formula: Formula | None = field(default=None, compare=False)  # which chose the features
 
     @property
     def most_groups(self) -> int:

@@ -105,11 +105,12 @@ def agree(
         seen = merged[column]
         if column.kind == "text" and plan.in_files:
             notes.extend(_merge_spellings(column, seen))
-        if column.kind == "text" and not is_target:
+        if column.kind == "text" and not (is_target or column.is_to_be_levels):
             refuse_identifier(column.name, len(seen), n_rows)
         refuse_many_levels(column.name, len(seen))
         # Classes are sorted whatever their declared order, since scikit-learn takes them to be.
-        levels = in_order(seen, () if is_target else column.levels, plan.in_files)
+        declared = () if is_target or column.is_to_be_levels else column.levels
+        levels = in_order(seen, declared, plan.in_files)
         counts = tuple(seen[level] for level in levels)
         return Column(column.name, "category", tuple(levels.values()), counts)
 
@@ -162,7 +163,8 @@ def _hidden_kind(
     plan: Plan, column: Column, seen: Counter[Any], on_trial: Sequence[Hashable] = ()
 ) -> Kind | None:
     """Return the kind of the values that a feature read as text proves to hold, if any."""
-    if column.kind != "text" or not (column in plan.features or column.name in on_trial):
+    is_open = column.kind == "text" and not column.is_to_be_levels
+    if not is_open or not (column in plan.features or column.name in on_trial):
         return None
     kind = kind_of_levels(seen, list(seen.values()))
     return None if kind == "text" else kind

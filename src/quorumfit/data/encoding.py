@@ -10,7 +10,16 @@ from numpy.typing import NDArray
 
 from quorumfit.contracts import Block, Floats, Layout, QuorumWarning
 from quorumfit.data.bundles import Bundling
-from quorumfit.data.frames import Table, as_matrix, is_named, is_plain, to_pandas
+from quorumfit.data.formula.binding import Formula
+from quorumfit.data.frames import (
+    ColumnNames,
+    Table,
+    as_matrix,
+    is_named,
+    is_plain,
+    to_pandas,
+    with_names,
+)
 from quorumfit.data.schema import (
     Column,
     Schema,
@@ -40,6 +49,23 @@ class Request(NamedTuple):
     engine: Any = None
     exposure: Any = None
     bundling: Bundling = "never"
+    formula: Formula | None = None
+
+    def with_formula(self, formula: Formula) -> "Request":
+        """Ask for the columns of its left side, unless y stands for them."""
+        names = formula.target_names
+        if self.y is None and not names:
+            raise ValueError(f"The formula {formula.text!r} has no target. Name one before the ~.")
+        kind: TargetKind = "numbers" if len(names) > 1 else "number"
+        kind = "labels" if formula.has_classes and not formula.computes_targets else kind
+        return self._replace(
+            y=as_role(names) if self.y is None else self.y, targets=kind, formula=formula
+        )
+
+
+def as_role(names: Sequence[Any]) -> Any:
+    """Return what y is when it names these columns."""
+    return str(names[0]) if len(names) == 1 else ColumnNames(map(str, names))
 
 
 def learn(
@@ -203,17 +229,20 @@ def heaviest(weights: Floats | None) -> float:
 def layout_of(schema: Schema, single_precision: bool = False, max_weight: float = 1.0) -> Layout:
     """Describe the blocks of a fit."""
     n_levels = tuple(len(column.levels) for column in schema.categories)
-    return Layout(
+    layout = Layout(
         n_numbers=len(schema.features) - len(n_levels),
         n_levels=n_levels,
         n_targets=len(schema.targets),
         precision=float(np.finfo(np.float32 if single_precision else np.float64).eps),
         max_weight=max_weight,
     )
+    return schema.expansion.laid_out(layout) if schema.expansion else layout
 
 
 def _select(schema: Schema, table: Table) -> Table:
     names = [column.name for column in schema.features]
+    if schema.expansion and schema.expansion.n_unnamed:
+        table = with_names(table)
     if schema.named and isinstance(table, pd.DataFrame):
         if not is_named(table.columns):
             table = table.rename(columns=str)

@@ -71,7 +71,7 @@ class Roles:
     def __init__(self, files: Files, request: Request) -> None:
         self.notes = files.notes
         self._files = files
-        self._kind = request.targets
+        self._kind, self._formula = request.targets, request.formula
         self._targets = [] if self._kind == "none" else column_names(request.y, "y")
         self._weight = column_names(request.weights, "sample_weight")
         self._exposure, self._bundling = (
@@ -85,16 +85,12 @@ class Roles:
             raise ValueError('With files, pass the name of the target column, as in y="price".')
         if self._kind == "number" and len(self._targets) > 1:
             raise ValueError(f"The target is {len(self._targets)} columns. Fit one model for each.")
-        named = [
-            *self._targets,
-            *self._weight,
-            *self._exposure,
-            *self._group,
-            *(files.features or ()),
-        ]
-        self.describe = Describe(
-            None if files.features is None else frozenset(map(fold_name, named))
-        )
+        mentioned = self._formula and self._formula.mentioned
+        self._features = files.features if mentioned is None else []
+        named = [*self._targets, *self._weight, *self._exposure, *self._group]
+        named += [*(mentioned or ()), *(self._features or ())]
+        is_any = self._features is None or (self._formula and mentioned is None)
+        self.describe = Describe(None if is_any else frozenset(map(fold_name, named)))
 
     def plan(self, headers: Sequence[Header]) -> Plan:
         """Settle each column's name and kind by the majority of files."""
@@ -111,7 +107,7 @@ class Roles:
         roles = self._targets, self._weight, self._exposure, self._group
         targets, weight, exposure, group = map(find, roles)
         filled = {name for name, column in columns.items() if column.kind != "empty"}
-        if files.features is None:
+        if self._features is None:
             taken = {*targets, *weight, *exposure, *group}
             implied = {name for header in headers for name in header.implied}
             free = [name for name in columns if name not in taken and name not in implied]
@@ -121,17 +117,21 @@ class Roles:
             self._note("they are empty", set(common) - filled)
             self._note("they are the index", {n for h in headers for n in h.index} - taken)
         else:
-            features = list(dict.fromkeys(find(files.features)))
+            features = list(dict.fromkeys(find(self._features)))
         if clash := set(features) & set(targets):
             raise ValueError(f"{clash.pop()!r} is both a feature and the target. Choose one role.")
         if not filled:
             raise ReadError(f"{where} has column names but no rows.")
-        if not features:
+        if not (features or self._formula):
             raise ValueError(f"{where} has no column to use as a feature.")
         # Every row has a shard, so there NA is a name.
         words = [name for name in group if columns[name].kind in ("text", "empty")]
         for name in (*words, *find(files.categorical)):
             columns[name] = replace(columns[name], kind="category")
+        formula, chosen = self._formula, None
+        if formula:
+            formula, chosen = formula.bound([*columns], features, columns.__getitem__, where)
+            features = [str(column.name) for column in chosen]
         if empty := [n for n in (*features, *targets, *weight, *exposure) if n not in filled]:
             raise ReadError(
                 f"{where} has no value in column {empty[0]!r}. Leave it out, or fill it."
@@ -139,7 +139,7 @@ class Roles:
         measured = weight if self._kind == "labels" else [*weight, *exposure, *targets]
         columns |= {name: Column(name) for name in measured if columns[name].is_words}
         return Plan(
-            tuple(columns[name] for name in features),
+            tuple(chosen or (columns[name] for name in features)),
             tuple(columns[name] for name in targets),
             self._kind == "labels",
             columns[weight[0]] if weight else None,
@@ -147,6 +147,7 @@ class Roles:
             in_files=True,
             exposure=columns[exposure[0]] if exposure else None,
             bundling=self._bundling,
+            formula=formula,
         )
 
     def _note(self, reason: str, names: set[str]) -> None:
@@ -211,7 +212,7 @@ def _load(portion: FilePortion, plan: Plan, request: Request, notes: list[str]) 
         )
     block = join([batch.encode(plan, schema) for batch in batches])
     source = MemorySource(schema, block, notes, labels, request)
-    source.site_name = plan.group and plan.group.name
+    source.site_name, source.formula = plan.group and plan.group.name, plan.formula
     return source
 
 

@@ -17,6 +17,7 @@ from quorumfit.data.encoding import warn_of_strays, warn_of_unseen
 from quorumfit.data.file_portion import FilePortion
 from quorumfit.data.finding import find_files
 from quorumfit.data.names import fold_name
+from quorumfit.data.pieces import applied
 from quorumfit.data.readers import ReadError, ReadOptions, Table
 from quorumfit.data.schema import Column, Schema, Unseen
 from quorumfit.data.strays import StraysByColumn, added
@@ -210,7 +211,7 @@ def map_files(
     """Apply a function that gives one result a row, to the files in order."""
     files = as_files(X)
     blocks = (rows.block for rows in files.read_rows(schema, y, **beside))
-    results = [function(block) for block in blocks if len(block.rows)]
+    results = [applied(function, schema, block) for block in blocks if len(block.rows)]
     if not results:
         raise ValueError(f"{files!r} has column names but no rows.")
     return np.concatenate(results)

@@ -13,6 +13,23 @@ from quorumfit.data.sparse import SparseRows, is_sparse
 Table: TypeAlias = pd.DataFrame | NDArray[Any]
 
 
+class ColumnNames(tuple[str, ...]):
+    """The names of several columns of X, where a plain list would be taken for labels."""
+
+
+def names_in(role: Any) -> tuple[str, ...]:
+    """Return the columns that a role such as the target names: none, if it is given as values."""
+    return (role,) if isinstance(role, str) else role if isinstance(role, ColumnNames) else ()
+
+
+def with_names(table: Any) -> pd.DataFrame:
+    """Call unnamed columns x0, x1 and so on, as a formula does."""
+    if isinstance(table, SparseRows):
+        raise ValueError("A formula cannot read sparse X. Pass the table that it was made from.")
+    frame = pd.DataFrame(table, copy=False) if isinstance(table, np.ndarray) else table
+    return frame if is_named(frame.columns) else frame.rename(columns="x{}".format)
+
+
 def is_dask(X: Any) -> bool:
     """Say whether X is a Dask collection, without importing Dask."""
     return hasattr(type(X), "__dask_graph__")
@@ -77,15 +94,20 @@ def to_pandas(given: Any) -> Any:
 
 def take_named(table: Any, *roles: Any) -> tuple[Any, ...]:
     """Let roles such as the target name columns. Return the other columns, then each role."""
-    names = [role for role in roles if isinstance(role, str)]
+    names = [name for role in roles for name in names_in(role)]
     if not names:
         return (table, *roles)
     if not hasattr(table, "columns"):
         raise ValueError(f"X has no names, and so no column {names[0]!r}. Pass its values.")
     spellings = list(map(str, table.columns))
     found = {name: table.columns[find_name(name, spellings, "X")] for name in names}
-    values = [table[found[role]] if isinstance(role, str) else role for role in roles]
-    return (table.drop(columns=list(found.values())), *values)
+
+    def values(role: Any) -> Any:
+        if isinstance(role, ColumnNames):
+            return table[[found[name] for name in role]]
+        return table[found[role]] if isinstance(role, str) else role
+
+    return (table.drop(columns=list(found.values())), *map(values, roles))
 
 
 def is_plain(dtype: Any) -> bool:

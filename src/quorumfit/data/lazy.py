@@ -49,14 +49,14 @@ def _apply(
     X: Any,
     **beside: Any,
 ) -> Any:
-    return applied(function, encode(schema, as_table(X), **beside)) if X.shape[0] else empty
+    return applied(function, schema, encode(schema, as_table(X), **beside)) if X.shape[0] else empty
 
 
 def _one_row(schema: Schema, with_targets: bool) -> Block:
     return Block(
-        np.zeros((1, len(schema.numbers))),
-        np.zeros((1, len(schema.categories)), np.int32),
-        np.zeros((1, len(schema.targets) * with_targets)),
+        np.zeros((1, len(schema.design.numbers))),
+        np.zeros((1, len(schema.design.categories)), np.int32),
+        np.zeros((1, len(schema.design.targets) * with_targets)),
         None,
         np.arange(1),
         np.zeros(1, np.int32) if schema.site else None,

@@ -1,6 +1,6 @@
 """A table in this process's memory, as shards."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,11 +11,16 @@ from numpy.typing import NDArray
 from quorumfit.contracts import Block, Flags, Layout, Panel, Shard, Tally
 from quorumfit.data.bundles import Bundles, order_by_site, sample_by_site
 from quorumfit.data.encoding import Request, heaviest, layout_of, learn, shard_labels
-from quorumfit.data.frames import as_table, take_named
+from quorumfit.data.formula.binding import Formula
+from quorumfit.data.frames import as_table, is_named, take_named, with_names
+from quorumfit.data.kinds import stored_column
 from quorumfit.data.pieces import ConvertedShard, compact
 from quorumfit.data.sampling import auto_shard_count, deal, sample_positions
 from quorumfit.data.schema import Schema
 from quorumfit.data.sparse import SparseRows, densified
+
+#: A formula's columns are kept between rounds if they take 400 MB at most.
+_MOST_KEPT_CELLS = 50 * 2**20
 
 
 class MemoryShard:
@@ -49,6 +54,7 @@ class MemorySource:
 
     in_memory = True
     site_name: Any = None
+    formula: Formula | None = None
 
     def __init__(
         self, schema: Schema, block: Block, notes: Sequence[str], labels: Any, request: Request
@@ -77,15 +83,27 @@ class MemorySource:
 
     def open(self, panel: Panel) -> tuple[Schema, Layout]:
         block = self._block
-        blocks = [replace(block, rows=rows) for rows in self._rows]
         layout = layout_of(self._schema, block.numbers.dtype == np.float32, heaviest(block.weights))
         if self.bundles:
             panel.relabel(self.bundles.named(self.labels), {})
+            layout = replace(layout, bundles=self.bundles.edges)
+        self._seat(panel, block, _as_shard)
+        return self._schema, replace(layout, is_dealt=self._is_dealt)
+
+    def convert(self, panel: Panel, function: Callable[[Block], Block], n_columns: int) -> None:
+        """Convert once if the result is small enough to keep, or else in every round."""
+        block = self._block
+        if len(block.rows) * n_columns <= max(_MOST_KEPT_CELLS, 2 * block.numbers.size):
+            self._seat(panel, function(block), MemoryShard)
+        else:
+            self._seat(panel, block, lambda b: ConvertedShard(MemoryShard(b), function, n_columns))
+
+    def _seat(self, panel: Panel, block: Block, as_shard: Callable[[Block], Shard]) -> None:
+        blocks = [replace(block, rows=rows) for rows in self._rows]
+        if self.bundles:
             pairs = zip(blocks, np.diff(self.bundles.edges), strict=True)
             blocks = [one if n_sites > 1 else replace(one, sites=None) for one, n_sites in pairs]
-            layout = replace(layout, bundles=self.bundles.edges)
-        panel.seat(dict(enumerate(map(_as_shard, blocks))), dict(enumerate(map(len, self._rows))))
-        return self._schema, replace(layout, is_dealt=self._is_dealt)
+        panel.seat(dict(enumerate(map(as_shard, blocks))), dict(enumerate(map(len, self._rows))))
 
     def outlier_mask(self, tallies: Mapping[int, Tally]) -> Flags:
         mask = np.zeros(len(self._block.rows), dtype=bool)
@@ -100,10 +118,30 @@ class MemorySource:
 def open_memory(X: Any, request: Request) -> MemorySource:
     """Encode an array or a DataFrame."""
     roles = request.y, request.weights, request.labels, request.exposure
-    table, y, weights, labels, exposure = take_named(as_table(X), *roles)
+    whole, formula = as_table(X), request.formula
+    if formula and not is_named(getattr(whole, "columns", pd.Index([0]))):
+        whole, formula = with_names(whole), replace(formula, n_unnamed=whole.shape[1])
+    table, y, weights, labels, exposure = take_named(whole, *roles)
+    if formula:
+        formula, table = formula_features(formula, whole, table.columns.tolist())
     source = MemorySource(*learn(table, y, weights, request.targets, exposure), labels, request)
+    source.formula = formula
     source.site_name = labels.name if isinstance(request.labels, str) else None
     return source
+
+
+def formula_features(
+    formula: Formula, table: pd.DataFrame, free: Sequence[str]
+) -> tuple[Formula, Any]:
+    """Return the bound formula, and its features. A dot means the `free` columns."""
+    dtypes = dict(zip(table.columns.tolist(), table.dtypes.tolist(), strict=True))
+    formula, columns = formula.bound([*dtypes], free, lambda n: stored_column(n, dtypes[n]))
+    table = table[[column.name for column in columns]]
+    for at, column in enumerate(columns):
+        is_declared = isinstance(dtypes[column.name], pd.CategoricalDtype)
+        if column.is_to_be_levels or (column.kind == "category" and not is_declared):
+            table.isetitem(at, table.iloc[:, at].astype("category"))
+    return formula, table
 
 
 def _as_shard(block: Block) -> Shard:

@@ -13,7 +13,15 @@ from numpy.typing import NDArray
 
 from quorumfit.data.batches import Batch, Coded, Plan, side_by_side
 from quorumfit.data.encoding import Request
-from quorumfit.data.frames import as_table, column_labels, is_dask, is_named, to_pandas
+from quorumfit.data.frames import (
+    as_table,
+    column_labels,
+    is_dask,
+    is_named,
+    names_in,
+    to_pandas,
+    with_names,
+)
 from quorumfit.data.graphs import Graph, align, by_rows, partition_sizes
 from quorumfit.data.kinds import stored_column
 from quorumfit.data.names import find_name
@@ -63,7 +71,7 @@ class Partition:
         for piece in table.dense_pieces() if isinstance(table, SparseRows) else [table]:
             some, start = slice(start, start + len(piece)), start + len(piece)
             own = {role: getattr(cells, "iloc", cells)[some] for role, cells in beside.items()}
-            yield _as_batch(plan, piece, own)
+            yield _as_batch(plan, with_names(piece) if plan.formula else piece, own)
 
 
 def open_partitions(X: Any, request: Request) -> SpreadSource:
@@ -80,7 +88,7 @@ def open_partitions(X: Any, request: Request) -> SpreadSource:
     elif request.y is None:
         raise ValueError("This estimator requires y to be passed, but the target y is None.")
     roles = {
-        role: cells if isinstance(cells, str) else align(cells, X, role)
+        role: cells if names_in(cells) else align(cells, X, role)
         for role, cells in given.items()
         if cells is not None
     }
@@ -124,25 +132,34 @@ def _untangle(graph: Graph, most_repetition: float) -> list[Partition] | None:
 
 
 def _plan(X: Any, roles: Mapping[str, Any], request: Request) -> Plan:
-    columns = _columns(X, "x")
+    columns, formula = _columns(X, "x"), request.formula
+    has_names = hasattr(X, "columns") and is_named(column_labels(X.columns))
+    if formula and not has_names:
+        columns = [replace(column, name=f"x{at}") for at, column in enumerate(columns)]
+        formula = replace(formula, n_unnamed=len(columns))
     names = [str(column.name) for column in columns]
     cast: dict[str, list[Column]] = {}
     for role, cells in roles.items():
-        is_name = isinstance(cells, str)
-        cast[role] = [columns[find_name(cells, names, "X")]] if is_name else _columns(cells, role)
-    taken = [cast[role][0] for role, cells in roles.items() if isinstance(cells, str)]
+        named = [columns[find_name(name, names, "X")] for name in names_in(cells)]
+        cast[role] = named or _columns(cells, role)
+    taken = [column for role, cells in roles.items() if names_in(cells) for column in cast[role]]
+    features = [column for column in columns if column not in taken]
+    if formula:
+        by_name, free = dict(zip(names, columns, strict=True)), [str(c.name) for c in features]
+        formula, features = formula.bound(names, free, by_name.__getitem__)
     targets, labelled = cast.get("y", []), request.targets == "labels"
     if request.targets == "number" and len(targets) != 1:
         raise ValueError(f"y has {len(targets)} columns. Fit one model for each of them.")
     return Plan(
-        tuple(column for column in columns if column not in taken),
+        tuple(features),
         tuple(c if labelled or not c.is_words else Column(c.name) for c in targets),
         labelled,
         Column(cast["sample_weight"][0].name) if "sample_weight" in cast else None,
         replace(cast["shards"][0]) if "shards" in cast else None,
-        named=hasattr(X, "columns") and is_named(column_labels(X.columns)),
+        named=has_names or formula is not None,
         exposure=Column(cast["exposure"][0].name) if "exposure" in cast else None,
         bundling=request.bundling,
+        formula=formula,
     )
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quorumfit.contracts import Block, Shard
+from quorumfit.data.schema import Schema
 from quorumfit.data.sparse import SparseRows, densified, rows_a_piece
 
 
@@ -57,9 +58,10 @@ class ConvertedShard:
         return ConvertedShard, (self.shard, self.convert, self.n_columns)
 
 
-def applied(function: Callable[[Block], NDArray[Any]], block: Block) -> NDArray[Any]:
-    """Apply a function that gives one result a row, and needs dense numbers."""
-    if not isinstance(block.numbers, SparseRows):
+def applied(function: Callable[[Block], NDArray[Any]], schema: Schema, block: Block) -> Any:
+    """Apply a function that gives one result a row, to the rows as the model sees them."""
+    if not (schema.expansion or isinstance(block.numbers, SparseRows)):
         return function(block)
-    parts = [function(densified(piece)) for piece in pieces(block, block.numbers.shape[1])]
-    return np.concatenate(parts) if parts else function(densified(compact(block)))
+    convert = schema.expansion or densified
+    parts = [function(convert(piece)) for piece in pieces(block, len(schema.design.features))]
+    return np.concatenate(parts) if parts else function(convert(compact(block)))

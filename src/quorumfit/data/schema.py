@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from quorumfit.contracts import UNSEEN
+from quorumfit.contracts import UNSEEN, Block, Layout
 from quorumfit.data.names import fold_name
 
 #: Every round handles matrices with one row and one column a level.
@@ -50,9 +50,39 @@ class Column:
         """Each level's position, under the text that a file would have for it."""
         return {spell(level): at for at, level in enumerate(self.levels)}
 
+    @property
+    def is_to_be_levels(self) -> bool:
+        """Whether its values are read as they are stored, and each is then taken for a level."""
+        return self.levels == (ANY_OTHER,)
+
+    def joined(self, later: "Column") -> "Column":
+        """Add the new levels of a stream's later batch, and take that batch's counts."""
+        if self.kind != later.kind:
+            raise ValueError(
+                f"Column {self.name!r} was a {self.kind} in earlier batches, but is a {later.kind} "
+                "in this one. Give it one type throughout."
+            )
+        levels = tuple(dict.fromkeys(self.levels + later.levels))
+        counts = dict(zip(later.levels, later.counts, strict=False))
+        return replace(self, levels=levels, counts=tuple(counts.get(one, 0) for one in levels))
+
     def settled(self) -> "Column":
         """Return a column of values as a model knows it."""
         return Column(self.name, "date" if self.kind == "date" else "number")
+
+
+class Expanding(Protocol):
+    """Makes a formula's terms from the user's columns. `formula.expansion.Expansion` is one."""
+
+    @property
+    def design(self) -> "Schema": ...
+
+    @property
+    def n_unnamed(self) -> int: ...
+
+    def laid_out(self, layout: Layout) -> Layout: ...
+
+    def __call__(self, block: Block) -> Block: ...
 
 
 @dataclass(frozen=True)
@@ -67,6 +97,17 @@ class Schema:
     site: Column | None = None
     exposure: Column | None = None
     averages_unseen: bool = False  # a feature's new level is `UNSEEN`, and no error
+    expansion: Expanding | None = None
+
+    @property
+    def design(self) -> "Schema":
+        """The features and targets that the model sees, which a formula makes from these."""
+        return self.expansion.design if self.expansion else self
+
+    @property
+    def n_inputs(self) -> int:
+        """The width of an array that holds the features."""
+        return (self.expansion and self.expansion.n_unnamed) or len(self.features)
 
     @property
     def n_terms(self) -> int:

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from quorumfit.contracts import Block, Flags, Floats, Layout, Tally
 from quorumfit.data.bundles import Bundles
 from quorumfit.data.encoding import Request, check_weights, encode
-from quorumfit.data.frames import as_table, is_dask, take_named
+from quorumfit.data.formula.binding import Formula
+from quorumfit.data.frames import as_table, is_dask, take_named, with_names
 from quorumfit.data.memory import open_memory
 from quorumfit.data.pieces import applied
 from quorumfit.data.schema import ANY_OTHER, Schema
@@ -26,6 +27,7 @@ class Source(Protocol):
     site_name: Any  # of the column that named them, if one did
     bundles: Bundles | None  # in which those are seated, if not one by one
     in_memory: bool
+    formula: Formula | None  # the request's, bound to the columns once the source is open
 
     @property
     def notes(self) -> Sequence[str]:
@@ -33,6 +35,9 @@ class Source(Protocol):
 
     def open(self, panel: Any) -> tuple[Schema, Layout]:
         """Agree on the columns, and seat the shards on the panel."""
+
+    def convert(self, panel: Any, function: Callable[[Block], Block], n_columns: int) -> None:
+        """From now on, pass all rows through a function that gives them so many numbers."""
 
     def outlier_mask(self, tallies: Mapping[int, Tally]) -> Flags | None:
         """Put the shards' flags back in the input's order, if the data is in memory."""
@@ -72,16 +77,22 @@ def map_rows(
     `beside` are any `sample_weight`, `shards` and `exposure`: values, or names of columns.
     """
     if isinstance(X, Block):  # The plots and the report encode their rows once, targets included.
-        return function(X)
+        return applied(function, schema, X)
     if is_files(X):
         from quorumfit.data.files import map_files
 
         return map_files(function, schema, X, y, **beside)
     table: Any = X if is_dask(X) else as_table(X)
+    if (
+        schema.expansion
+        and isinstance(table, np.ndarray)
+        and table.shape[1] == schema.expansion.n_unnamed
+    ):
+        table = with_names(table)
     roles = {"y": y, **beside}
     others, *values = take_named(table, *roles.values())
     table, roles = table if schema.named else others, dict(zip(roles, values, strict=True))
-    n_expected = len(schema.features)
+    n_expected = schema.n_inputs
     if not (schema.named and hasattr(table, "columns")) and table.shape[-1] != n_expected:
         raise ValueError(
             f"X has {table.shape[-1]} features, but {owner} is expecting {n_expected} features "
@@ -91,7 +102,7 @@ def map_rows(
         from quorumfit.data.lazy import map_lazily
 
         return map_lazily(function, schema, table, roles)
-    return applied(function, encode(schema, table, **roles))
+    return applied(function, schema, encode(schema, table, **roles))
 
 
 def rows_to_score(

@@ -11,9 +11,10 @@ from quorumfit.contracts import Answer, Block, Layout, Panel, Question, Shard, T
 from quorumfit.data.batches import Batch, Plan, Portion, join, no_rows
 from quorumfit.data.bundles import Bundles, order_by_site
 from quorumfit.data.census import Census, Count, agree, in_order, refuse_many_groups
+from quorumfit.data.formula.binding import Formula
 from quorumfit.data.memory import MemoryShard
 from quorumfit.data.options import AmbiguousError
-from quorumfit.data.pieces import compact
+from quorumfit.data.pieces import ConvertedShard, compact
 from quorumfit.data.sampling import sample_positions
 from quorumfit.data.schema import Schema
 from quorumfit.data.stash import Stash
@@ -56,12 +57,13 @@ class Encoding:
 
     plan: Plan
     schema: Schema
+    conversion: tuple[Callable[[Block], Block], int] | None = None  # of a `ConvertedShard`
 
     def __call__(self, holding: Holding) -> Shard:
-        bundles = self.plan.bundles
-        if bundles and bundles.edges[holding.group + 1] - bundles.edges[holding.group] > 1:
-            return SpreadBundle(holding, self.plan, self.schema)
-        return SpreadShard(holding, self.plan, self.schema)
+        bundles, at = self.plan.bundles, holding.group
+        is_bundle = bundles and bundles.edges[at + 1] - bundles.edges[at] > 1
+        shard = (SpreadBundle if is_bundle else SpreadShard)(holding, self.plan, self.schema)
+        return ConvertedShard(shard, *self.conversion) if self.conversion else shard
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,7 @@ class SpreadSource:
     bundles: Bundles | None = None
     is_dealt = False
     site_name: Any = None
+    formula: Formula | None = None
     held: Any = None  # Dask frees a persisted collection once nothing refers to it
 
     def __init__(
@@ -148,8 +151,12 @@ class SpreadSource:
             plan = replace(plan, bundles=self.bundles)
             layout = replace(layout, bundles=self.bundles.edges)
         panel.seat(self._holdings, n_rows)
-        panel.view = Encoding(plan, schema)
+        self._encoding = panel.view = Encoding(plan, schema)
+        self.formula = plan.formula
         return schema, replace(layout, is_dealt=self.is_dealt and not plan.group)
+
+    def convert(self, panel: Roster, function: Callable[[Block], Block], n_columns: int) -> None:
+        panel.view = replace(self._encoding, conversion=(function, n_columns))
 
     def canvass(self, panel: Roster, question: Question[Answer], stage: str) -> dict[int, Answer]:
         """Ask something that every later round builds on, and so drop whoever gives no answer."""

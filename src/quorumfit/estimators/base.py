@@ -49,7 +49,13 @@ class QuorumEstimator(BaseEstimator):
         """Add any columns that predictions need beside the features."""
         return schema
 
-    def _check_size(self, layout: Layout, n_rows: int, is_weighted: bool) -> None:
+    def _with_formula(
+        self, schema: Schema, layout: Layout, source: Source, request: Request, quorum: Quorum
+    ) -> tuple[Schema, Layout]:
+        """Have the shards present the terms of the request's formula."""
+        raise NotImplementedError
+
+    def _check_size(self, schema: Schema, layout: Layout, n_rows: int, is_weighted: bool) -> None:
         """Refuse, before the first round, a table whose shape alone rules out a fit."""
 
     def _adopt(self, fit: Any) -> None:
@@ -65,7 +71,7 @@ class QuorumEstimator(BaseEstimator):
             Of shape (n_rows, n_features). Each file or Dask partition is a shard.
             Rows with a missing or infinite value are left out and counted in `n_missing_`.
         y : array of shape (n_rows,) or column name, optional
-            The target, for the estimators that have one.
+            The target, for the estimators that have one. A formula finds its own in X.
         sample_weight : array of shape (n_rows,) or column name, optional
             How many rows each row stands for.
         shards : array of shape (n_rows,) or column name, optional
@@ -86,9 +92,13 @@ class QuorumEstimator(BaseEstimator):
             quorum.verified |= engine.is_local
             quorum.in_process = isinstance(engine, ThreadEngine)
             schema = self._with_roles(schema, layout, source, request)
+            if source.formula:
+                schema, layout = self._with_formula(schema, layout, source, request, quorum)
             model = self._model(schema, layout, len(quorum.labels), request.seed)
             if quorum.n_rows:
-                self._check_size(layout, sum(quorum.n_rows.values()), request.weights is not None)
+                self._check_size(
+                    schema, layout, sum(quorum.n_rows.values()), request.weights is not None
+                )
             outcome = fit_by_quorum(
                 model,
                 quorum,
@@ -151,8 +161,8 @@ class QuorumEstimator(BaseEstimator):
 
     def _adopt_schema(self, schema: Schema) -> None:
         self.schema_ = schema
-        self.n_features_in_ = len(schema.features)
-        if schema.named:
+        self.n_features_in_ = schema.n_inputs
+        if schema.named and not (schema.expansion and schema.expansion.n_unnamed):
             self.feature_names_in_ = np.array([c.name for c in schema.features], dtype=object)
 
     def _report(

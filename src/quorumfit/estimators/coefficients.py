@@ -1,27 +1,39 @@
 """The names and order in which a linear model's terms are shown."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from quorumfit.data.schema import Schema
+from quorumfit.estimators.formula import expansion_of
 from quorumfit.estimators.summary import coefficient_table
 from quorumfit.models.glm.predictor import Predictor
 
 INTERCEPT = "(intercept)"
 
 
+def intercept_name(schema: Schema) -> str:
+    """With a formula, all names are statsmodels'."""
+    return "Intercept" if schema.expansion else INTERCEPT
+
+
 def term_names(schema: Schema) -> list[str]:
     """Name every term, in the model's order. A level is named as `pandas.get_dummies` does."""
-    levels = [f"{column.name}_{level}" for column in schema.categories for level in column.levels]
-    return [INTERCEPT, *(str(column.name) for column in schema.numbers), *levels]
+    levels = [
+        level if schema.expansion else f"{column.name}_{level}"
+        for column in schema.design.categories
+        for level in column.levels
+    ]
+    return [intercept_name(schema), *(str(c.name) for c in schema.design.numbers), *levels]
 
 
 def shown_terms(schema: Schema, fit: Predictor) -> NDArray[np.intp]:
     """Return the terms that `coef_` holds, in the order of the user's columns."""
     shown: list[int] = []
     next_number, next_level = 1, 1 + len(fit.scale)
-    for column in schema.features:
+    for column in schema.design.features:
         if column.kind == "category":
             shown += range(next_level, next_level + len(column.levels))
             next_level += len(column.levels)
@@ -38,15 +50,25 @@ def tabled_terms(schema: Schema, fit: Predictor) -> NDArray[np.intp]:
 
 
 def term_owners(schema: Schema) -> list[str]:
-    """Name what each term belongs to, in the model's order: for a level, its column."""
-    levels = [str(column.name) for column in schema.categories for _ in column.levels]
-    return [INTERCEPT, *(str(column.name) for column in schema.numbers), *levels]
+    """Name what each term belongs to, in the model's order: its column, or its formula's term."""
+    design, expansion = schema.design, expansion_of(schema)
+    numbers = [str(column.name) for column in design.numbers]
+    if expansion:
+        numbers[: len(expansion.owners)] = expansion.owners
+    levels = [str(column.name) for column in design.categories for _ in column.levels]
+    return [INTERCEPT, *numbers, *levels]
 
 
-def level_starts(schema: Schema) -> NDArray[np.intp]:
-    """Return each category's first term."""
-    counts = [len(column.levels) for column in schema.categories]
-    return np.cumsum([1 + len(schema.numbers), *counts], dtype=np.intp)[:-1]
+def term_positions(old: Schema, new: Schema) -> NDArray[np.intp]:
+    """Return where each term lies among those of a schema that has more levels."""
+
+    def keys(schema: Schema) -> list[Any]:
+        design = schema.design
+        levels = [(column.name, level) for column in design.categories for level in column.levels]
+        return [None, *(column.name for column in design.numbers), *levels]
+
+    places = {key: at for at, key in enumerate(keys(new))}
+    return np.array([places[key] for key in keys(old)], np.intp)
 
 
 def term_table(schema: Schema, fit: Predictor, level: float, clustered: bool) -> pd.DataFrame:

@@ -5,7 +5,7 @@ from numbers import Real
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import RegressorMixin, clone
+from sklearn.base import RegressorMixin
 from sklearn.metrics import d2_tweedie_score
 
 from quorumfit.contracts import Block, Layout
@@ -14,7 +14,7 @@ from quorumfit.data.frames import to_pandas
 from quorumfit.data.schema import Column, Schema
 from quorumfit.data.source import Source, is_files
 from quorumfit.estimators.linear import NumericEstimator
-from quorumfit.estimators.streaming import ROWS_A_FEATURE, Batch
+from quorumfit.estimators.streaming import Batch
 from quorumfit.estimators.summary import format_number
 from quorumfit.models.glm.fit import GlmFit
 from quorumfit.models.glm.problem import Settings
@@ -38,6 +38,8 @@ class RobustGLM(RegressorMixin, NumericEstimator):
     power : float, optional
         For "tweedie", the power of the mean to which the variance is proportional: from 1 to 2,
         and by default 1.5.
+    formula : str, optional
+        The target and the terms, as in "log(y) ~ bs(x, df=5) + a:b". Then `fit` needs no y.
     fit_intercept, alpha, max_outliers, site_effects, weight_kind, n_shards, engine, timeout, \
 random_state
         As for `RobustRegression`. The penalty is added to the sum of half the rows' deviances.
@@ -62,6 +64,7 @@ random_state
         self,
         family: str = "poisson",
         *,
+        formula: str | None = None,
         power: float | None = None,
         fit_intercept: bool = True,
         alpha: float = 0.0,
@@ -75,6 +78,7 @@ random_state
     ) -> None:
         self.family = family
         self.power = power
+        self.formula = formula
         self.fit_intercept = fit_intercept
         self.alpha = alpha
         self.max_outliers = max_outliers
@@ -123,7 +127,12 @@ random_state
         return self._map_rows(self._fit.means, X, shards=shards, exposure=exposure)
 
     def score(
-        self, X: Any, y: Any, sample_weight: Any = None, shards: Any = None, exposure: Any = None
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        shards: Any = None,
+        exposure: Any = None,
     ) -> float:
         """Return D², the share of the deviance explained, over all rows that the family admits."""
         self._require_fit()
@@ -147,7 +156,7 @@ random_state
         return Tweedie(float(power))
 
     def _settings(self, schema: Schema) -> Settings:
-        return Settings(self._family(), 1, **self._common_settings())
+        return Settings(self._family(), 1, **self._common_settings(schema))
 
     def _with_roles(
         self, schema: Schema, layout: Layout, source: Source, request: Request
@@ -170,15 +179,13 @@ random_state
             )
 
     def _fit_batch(self, rows: Batch) -> Self:
-        return clone(self).fit(*rows[:3], exposure=rows[3])
+        table, y, weights, exposure = rows
+        return self._for_batch().fit(table, y, weights, exposure=exposure)
 
     def _is_small(self, rows: Batch) -> bool:
         """A fit to few events is biased, and pooling many such fits does not mend that."""
-        n_events = np.count_nonzero(np.asarray(to_pandas(rows[1])) != 0)
-        return (
-            n_events < ROWS_A_FEATURE * (rows[0].shape[1] + 1)
-            and len(rows[0]) < self._most_rows_held
-        )
+        n_events = int(np.count_nonzero(np.asarray(to_pandas(rows[1])) != 0))
+        return n_events < self._enough_rows(rows) and len(rows[0]) < self._most_rows_held
 
     def _adopt(self, fit: GlmFit) -> None:
         super()._adopt(fit)
@@ -188,7 +195,7 @@ random_state
         family = self.family.capitalize() + f" (power {self._family().power:g})" * (
             self.family == "tweedie"
         )
-        return f"Robust {family} regression of {self.schema_.targets[0].name}"
+        return f"Robust {family} regression of {self.schema_.design.targets[0].name}"
 
     def _facts(self) -> dict[str, str]:
         exposure = self.schema_.exposure

@@ -4,26 +4,30 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from quorumfit.contracts import Block, Ints, Layout, Outcome, TooFewRows
 from quorumfit.data.bundles import bundling
-from quorumfit.data.encoding import Request, layout_of
+from quorumfit.data.encoding import Request, as_role, layout_of
+from quorumfit.data.formula.binding import Formula
+from quorumfit.data.frames import as_table, names_in, take_named
+from quorumfit.data.names import fold_name
 from quorumfit.data.schema import Column, Schema
 from quorumfit.data.source import Source, is_files
 from quorumfit.estimators.coefficients import (
-    level_starts,
     shown_terms,
     tabled_terms,
     term_names,
     term_owners,
+    term_positions,
     term_table,
 )
+from quorumfit.estimators.formula import expand, expansion_of
 from quorumfit.estimators.inference import Inference, WaldTest
-from quorumfit.estimators.streaming import StreamingEstimator
+from quorumfit.estimators.streaming import ROWS_A_FEATURE, Batch, StreamingEstimator
 from quorumfit.estimators.summary import Summary, row_facts
 from quorumfit.estimators.warning import warn
 from quorumfit.models.glm.findings import degeneracies
@@ -47,7 +51,10 @@ class LinearEstimator(StreamingEstimator):
     refine: bool
     site_effects: bool
     weight_kind: str
+    formula: str | None
     _fit: GlmFit
+    #: That of another fit, whose formula, knots and order of levels this one is to keep.
+    _earlier: Schema | None = None
 
     def _settings(self, schema: Schema) -> Settings:
         raise NotImplementedError
@@ -67,6 +74,8 @@ class LinearEstimator(StreamingEstimator):
         """
         self._require_fit()
         facts, table = row_facts(self) | self._facts(), self._table(level, clustered)
+        if expansion := expansion_of(self.schema_):
+            facts = {"Formula": expansion.formula.text, **facts}
         if self.schema_.site:
             effects = self._fit.site_effects[:, :-1]
             facts["Site effects"] = f"from {effects.min():.3g} to {effects.max():.3g}"
@@ -102,7 +111,12 @@ class LinearEstimator(StreamingEstimator):
         WaldTest
             The F `statistic`, its `df` and `dof`, and the `p_value`.
         """
-        return self._inference(clustered).test(terms, value)
+        inference, expansion = self._inference(clustered), expansion_of(self.schema_)
+        names = [terms] if isinstance(terms, str) else terms
+        if expansion and isinstance(names, list | tuple) and set(map(type, names)) == {str}:
+            known = {*inference.terms, *inference.table.index}
+            terms = [name if name in known else expansion.term_named(name) for name in names]
+        return inference.test(terms, value)
 
     def _prefixes(self) -> list[str]:
         names = self._predictor_names()
@@ -153,7 +167,7 @@ class LinearEstimator(StreamingEstimator):
             list(tests.values()), pd.Index(list(tests), name="term"), list(WaldTest._fields)
         )
 
-    def outlier_scores(self, X: Any, y: Any, **beside: Any) -> Any:
+    def outlier_scores(self, X: Any, y: Any = None, **beside: Any) -> Any:
         """Return one score a row, above `cutoff_` for an outlier; NaN for an incomplete row.
 
         For a regression it is the size of the residual, in scales of the noise at that fitted
@@ -163,9 +177,17 @@ class LinearEstimator(StreamingEstimator):
         It takes `shards` and `exposure` as `predict` does, and precisions as `sample_weight`.
         """
         self._require_fit()
-        return self._map_rows(self._fit.outlier_scores, X, y, **beside)
+        return self._map_rows(self._fit.outlier_scores, X, self._target_of(X, y), **beside)
 
-    def flag_outliers(self, X: Any, y: Any, **beside: Any) -> Any:
+    def _target_of(self, X: Any, y: Any) -> Any:
+        """Return y or, if there is none, the names of the formula's own targets."""
+        if y is not None or isinstance(X, Block):
+            return y
+        if not self.schema_.expansion:
+            raise ValueError("Pass y: the targets, or the name of their column.")
+        return as_role([column.name for column in self.schema_.targets])
+
+    def flag_outliers(self, X: Any, y: Any = None, **beside: Any) -> Any:
         """Flag the rows whose score is above `cutoff_`. It takes what `outlier_scores` takes."""
         return self.outlier_scores(X, y, **beside) > self.cutoff_
 
@@ -198,7 +220,28 @@ class LinearEstimator(StreamingEstimator):
         )
         for name in ("refine", "fit_intercept") if self.site_effects else ():
             self._require(name, getattr(self, name), "True when there are site effects")
-        return request._replace(bundling=bundling(self.refine, self.site_effects))
+        request = request._replace(bundling=bundling(self.refine, self.site_effects))
+        if self.formula is None:
+            return request
+        self._require("formula", isinstance(self.formula, str), "None or text, as in 'y ~ a + b'")
+        if known := self._earlier and expansion_of(self._earlier):
+            return request.with_formula(known.formula)
+        formula = Formula.read(self.formula, self._targets == "labels", bool(self.fit_intercept))
+        keeps_intercept = formula.has_intercept or not self.site_effects
+        self._require("formula", keeps_intercept, "one with an intercept, given site effects")
+        return request.with_formula(formula)
+
+    def _with_formula(
+        self, schema: Schema, layout: Layout, source: Source, request: Request, quorum: Quorum
+    ) -> tuple[Schema, Layout]:
+        assert source.formula is not None
+        names = source.formula.target_names
+        if not names_in(request.y) and len(names) == len(schema.targets):
+            pairs = zip(schema.targets, names, strict=True)
+            schema = replace(schema, targets=tuple(replace(c, name=name) for c, name in pairs))
+        schema = expand(schema, source, quorum, float(self.max_outliers), self._earlier)
+        assert schema.expansion is not None
+        return schema, schema.expansion.laid_out(layout)
 
     def _with_roles(
         self, schema: Schema, layout: Layout, source: Source, request: Request
@@ -223,6 +266,7 @@ class LinearEstimator(StreamingEstimator):
     def _rows_to_score(
         self, function: Callable[[Block], Any], X: Any, y: Any, weights: Any, **beside: Any
     ) -> Any:
+        y = self._target_of(X, y)
         self._check_beside(X, y, **beside)
         return super()._rows_to_score(function, X, y, weights, **beside)
 
@@ -246,6 +290,8 @@ class LinearEstimator(StreamingEstimator):
                 f"Gaps have cost {lost}. If they are in the features, fill them first: with "
                 "CellCleaner in a Pipeline, or with quorumfit clean."
             )
+            if self.formula is not None:
+                advice += " What a formula cannot compute, such as the log of zero, is a gap too."
             outcome = replace(outcome, notes=[advice, *outcome.notes])
         super()._report(labels, quorum, outcome, notes)
 
@@ -260,9 +306,9 @@ class LinearEstimator(StreamingEstimator):
     def _model(self, schema: Schema, layout: Layout, n_shards: int, seed: int) -> GlmModel:
         return GlmModel(self._settings(schema), layout, term_names(schema), n_shards, seed)
 
-    def _common_settings(self) -> dict[str, Any]:
+    def _common_settings(self, schema: Schema) -> dict[str, Any]:
         return {
-            "fit_intercept": bool(self.fit_intercept),
+            "fit_intercept": self._has_intercept(schema),
             "max_outliers": float(self.max_outliers),
             "fusion": self.fusion,
             "refine": bool(self.refine),
@@ -270,11 +316,20 @@ class LinearEstimator(StreamingEstimator):
             "weight_kind": self.weight_kind,
         }
 
+    def _has_intercept(self, schema: Schema) -> bool:
+        expansion = expansion_of(schema)
+        return expansion.formula.has_intercept if expansion else bool(self.fit_intercept)
+
     def _has_penalty(self) -> bool:
         return isinstance(self.alpha, Real) and 0 <= float(self.alpha) < np.inf
 
     def _adopt_schema(self, schema: Schema) -> None:
-        super()._adopt_schema(replace(schema, averages_unseen=True))
+        expansion = expansion_of(schema)
+        if expansion and any(
+            a is not b for a, b in zip(expansion.features, schema.features, strict=True)
+        ):
+            expansion = expansion.over(schema)
+        super()._adopt_schema(replace(schema, averages_unseen=True, expansion=expansion))
 
     def _adopt(self, fit: GlmFit) -> None:
         """Set a row of each attribute for each predictor."""
@@ -286,7 +341,7 @@ class LinearEstimator(StreamingEstimator):
         self.coef_, self.stderr_ = coefficients[:, shown], errors[:, shown]
         self.coef_names_ = np.array([names[term] for term in shown], dtype=object)
         self.estimable_ = fit.predictors[0].estimable[shown]
-        counts = tuple(np.array(column.counts, float) for column in self.schema_.categories)
+        counts = tuple(np.array(column.counts, float) for column in self.schema_.design.categories)
         self._fit, self.cutoff_ = replace(fit, level_rows=counts), fit.cutoff
 
     def _degeneracies(self) -> list[str]:
@@ -304,10 +359,39 @@ class LinearEstimator(StreamingEstimator):
     def _widen(self, pooled: Pool, old: Schema, new: Schema) -> Pool:
         if old.categories == new.categories:
             return pooled
-        positions = list(range(1 + len(new.numbers)))
-        for start, was, now in zip(level_starts(new), old.categories, new.categories, strict=True):
-            positions += list(start + pd.Index(now.levels).get_indexer(was.levels))
-        return pooled.widened(np.array(positions), len(term_names(new)))
+        positions, width = term_positions(old, new), 1 + len(new.design.numbers)
+        wide, frame = pooled.widened(positions, len(term_names(new))), pooled.frame
+        # In a formula's interactions, a new level brings numbers that were zero until now.
+        center, scale, tied = np.zeros(width - 1), np.ones(width - 1), np.ones(width - 1, bool)
+        known = positions[1 : 1 + len(frame.scale)] - 1
+        center[known], scale[known], tied[known] = frame.center, frame.scale, frame.tied
+        wide.seen[:width] = True
+        return replace(wide, frame=replace(frame, center=center, scale=scale, tied=tied))
+
+    def _for_batch(self) -> Self:
+        """The first batch that is large enough to stay fixes a formula's knots."""
+        batch = super()._for_batch()
+        if self.formula is not None and self._resume().n_batches:
+            batch._earlier = self.schema_
+        return batch
+
+    def _enough_rows(self, rows: Batch) -> int:
+        if self.formula is None:
+            return super()._enough_rows(rows)
+        return ROWS_A_FEATURE * (len(self.schema_.design.features) + 1)
+
+    def _aligned(self, X: Any, *roles: Any) -> Batch:
+        if self.formula is None:
+            return super()._aligned(X, *roles)
+        request, table = self._request(roles[0], None, None), as_table(X)
+        if not isinstance(table, pd.DataFrame):
+            return super()._aligned(table, *roles)
+        others, *values = take_named(table, request.y, *roles[1:])
+        assert request.formula is not None
+        # A weight or an exposure may be a feature too, but a dot does not stand for it.
+        used = {fold_name(name) for node in request.formula.factors for name in node.names}
+        kept = [name for name in table if name in others or fold_name(str(name)) in used]
+        return table[kept], *values
 
 
 class NumericEstimator(LinearEstimator):
@@ -315,14 +399,14 @@ class NumericEstimator(LinearEstimator):
 
     _targets = "number"
 
-    def _common_settings(self) -> dict[str, Any]:
+    def _common_settings(self, schema: Schema) -> dict[str, Any]:
         self._require("alpha", self._has_penalty(), "a number that is not negative")
-        return super()._common_settings() | {"alpha": float(self.alpha)}
+        return super()._common_settings(schema) | {"alpha": float(self.alpha)}
 
-    def _check_size(self, layout: Layout, n_rows: int, is_weighted: bool) -> None:
+    def _check_size(self, schema: Schema, layout: Layout, n_rows: int, is_weighted: bool) -> None:
         """The model counts the complete rows, but only after squaring the number of columns."""
-        has_constant = bool(self.fit_intercept or layout.n_levels)
-        n_terms = has_constant + layout.n_numbers + sum(n - 1 for n in layout.n_levels)
+        n_terms = bool(self._has_intercept(schema) or layout.n_levels) + layout.n_numbers
+        n_terms += sum(n - 1 for n in layout.n_levels) - layout.derivation.n_unfitted
         if not self.alpha and n_rows * (MOST_COPIES if is_weighted else 1) < n_terms:
             raise TooFewRows(
                 f"There are {n_terms:,} coefficients but fewer rows (n_samples={n_rows}), so no "

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any, Self
 
 import numpy as np
@@ -12,12 +13,13 @@ from sklearn.exceptions import DataConversionWarning
 
 from quorumfit.contracts import Block, TooFewRows
 from quorumfit.data.encoding import check_weights, learn
-from quorumfit.data.frames import to_pandas
+from quorumfit.data.frames import to_pandas, with_names
+from quorumfit.data.memory import formula_features
 from quorumfit.data.pieces import applied
 from quorumfit.data.schema import Column, Schema
 from quorumfit.estimators.coefficients import term_names
 from quorumfit.estimators.linear import LinearEstimator
-from quorumfit.estimators.streaming import ROWS_A_FEATURE, Batch
+from quorumfit.estimators.streaming import Batch
 from quorumfit.models.glm.fit import GlmFit
 from quorumfit.models.glm.labels import Classifier
 from quorumfit.models.glm.multinomial import label_family
@@ -40,6 +42,8 @@ class RobustLogisticRegression(ClassifierMixin, LinearEstimator):
         The ridge penalty, 1 / C of scikit-learn's `LogisticRegression`. "auto" is a weak penalty
         on robustly scaled features, so it does not depend on their units.
     fit_intercept : bool, default=True
+    formula : str, optional
+        The target and the terms, as in "log(y) ~ bs(x, df=5) + a:b". Then `fit` needs no y.
     class_weight : dict or "balanced", optional
         The weight of each class. "balanced" gives all classes the same total.
     label_noise : "auto" or bool, default="auto"
@@ -75,6 +79,7 @@ class RobustLogisticRegression(ClassifierMixin, LinearEstimator):
         self,
         alpha: float | str = "auto",
         *,
+        formula: str | None = None,
         fit_intercept: bool = True,
         class_weight: Any = None,
         label_noise: bool | str = "auto",
@@ -89,6 +94,7 @@ class RobustLogisticRegression(ClassifierMixin, LinearEstimator):
         random_state: Any = 0,
     ) -> None:
         self.alpha = alpha
+        self.formula = formula
         self.fit_intercept = fit_intercept
         self.class_weight = class_weight
         self.label_noise = label_noise
@@ -122,7 +128,7 @@ class RobustLogisticRegression(ClassifierMixin, LinearEstimator):
     def _fit_batch(self, rows: Batch) -> Self:
         """Give each class that the batch lacks a row without weight, so all fits have one shape."""
         table, y, weights = rows
-        if y is None:
+        if y is None or self._computes_labels():
             return super()._fit_batch(rows)
         labels, n_rows = pd.DataFrame(to_pandas(y)), len(table)
         absent = self._absent_classes(labels)
@@ -130,8 +136,8 @@ class RobustLogisticRegression(ClassifierMixin, LinearEstimator):
             return super()._fit_batch(rows)
         # Copies of an incomplete row would be counted as missing, and its stray words named twice.
         with warnings.catch_warnings(action="ignore", category=DataConversionWarning):
-            _, block, _ = learn(table, labels, None, "labels")
-        first = np.argmax(applied(_is_complete, block))
+            schema, block, _ = learn(self._features_in(table), labels, None, "labels")
+        first = np.argmax(applied(_is_complete, schema, block))
         copies = np.append(np.arange(n_rows), np.full(n_added, first))
         labels = labels.iloc[copies].astype(object)
         for at, lacking in enumerate(absent):
@@ -142,6 +148,18 @@ class RobustLogisticRegression(ClassifierMixin, LinearEstimator):
         batch = super()._fit_batch((by_position[copies], y, weights))
         batch.n_rows_ -= n_added
         return batch
+
+    def _computes_labels(self) -> bool:
+        """Say whether a formula makes the classes by a comparison, and so always has both."""
+        return self.formula is not None and self._request("y", None, None).targets != "labels"
+
+    def _features_in(self, table: Any) -> Any:
+        """Leave out the columns that a formula does not use, which may be anything."""
+        formula = self.formula and self._request("y", None, None).formula
+        if not formula:
+            return table
+        table = with_names(table)
+        return formula_features(formula, table, table.columns.tolist())[1]
 
     def _absent_classes(self, labels: pd.DataFrame) -> list[list[Any]]:
         """Return, for each target, the model's classes that a batch lacks."""
@@ -161,9 +179,11 @@ class RobustLogisticRegression(ClassifierMixin, LinearEstimator):
     def _is_small(self, rows: Batch) -> bool:
         """A fit to few rows of a class is biased, and pooling many such fits does not mend that."""
         table, labels = rows[0], pd.DataFrame(to_pandas(rows[1]))
-        pairs = zip(labels.items(), self.schema_.targets, strict=True)
+        if self._computes_labels():
+            labels = pd.DataFrame(self._map_rows(attrgetter("targets"), *rows[:2]))
+        pairs = zip(labels.items(), self._classified, strict=True)
         fewest = min((own == level).sum() for (_, own), t in pairs for level in t.levels)
-        return fewest < ROWS_A_FEATURE * (table.shape[1] + 1) and len(table) < self._most_rows_held
+        return fewest < self._enough_rows(rows) and len(table) < self._most_rows_held
 
     def decision_function(self, X: Any, shards: Any = None) -> Any:
         """Return the log odds of the second of two classes, or else a column a class or tag."""
@@ -182,7 +202,7 @@ class RobustLogisticRegression(ClassifierMixin, LinearEstimator):
         """Return each row's likeliest class or tags; a missing value for an incomplete row."""
         return self._map_rows(self._classifier().labels, X, shards=shards)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None, shards: Any = None) -> float:
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None, shards: Any = None) -> float:
         """Return the share of the complete rows whose labels are all predicted.
 
         A class that the fit never saw counts as a miss.
@@ -193,7 +213,7 @@ class RobustLogisticRegression(ClassifierMixin, LinearEstimator):
         return float(np.average(hits[:, 0], weights=weights))
 
     def _title(self) -> str:
-        return f"Robust classification of {', '.join(str(t.name) for t in self.schema_.targets)}"
+        return f"Robust classification of {', '.join(str(t.name) for t in self._classified)}"
 
     def _facts(self) -> dict[str, str]:
         facts = {"Label noise": f"{self.label_noise_.mean():.1%}"}
@@ -202,17 +222,21 @@ class RobustLogisticRegression(ClassifierMixin, LinearEstimator):
         return facts
 
     @property
+    def _classified(self) -> tuple[Column, ...]:
+        return self.schema_.design.targets
+
+    @property
     def _has_tags(self) -> bool:
-        return len(self.schema_.targets) > 1
+        return len(self._classified) > 1
 
     def _predictor_names(self) -> list[Any]:
         if len(self._fit.predictors) == 1:
             return super()._predictor_names()
-        return [t.name for t in self.schema_.targets] if self._has_tags else list(self.classes_)
+        return [t.name for t in self._classified] if self._has_tags else list(self.classes_)
 
     def _classifier(self) -> Classifier:
         self._require_fit()
-        classes = np.array([_classes(target) for target in self.schema_.targets])
+        classes = np.array([_classes(target) for target in self._classified])
         return Classifier(self._fit, classes)
 
     def _settings(self, schema: Schema) -> Settings:
@@ -221,15 +245,16 @@ class RobustLogisticRegression(ClassifierMixin, LinearEstimator):
         self._require("alpha", is_auto or self._has_penalty(), wanted)
         noise = self.label_noise
         self._require("label_noise", noise in ("auto", True, False), '"auto", True or False')
-        for target in schema.targets:
-            _check_classes(target, len(schema.targets), len(term_names(schema)))
+        targets = schema.design.targets
+        for target in targets:
+            _check_classes(target, len(targets), len(term_names(schema)))
         return Settings(
-            family=label_family(len(schema.targets[0].levels)),
-            n_targets=len(schema.targets),
+            family=label_family(len(targets[0].levels)),
+            n_targets=len(targets),
             alpha=None if is_auto else float(self.alpha),
             label_noise=bool(self.max_outliers) and ("auto" if noise == "auto" else bool(noise)),
-            class_weights=self._class_weights(schema),
-            **self._common_settings(),
+            class_weights=self._class_weights(schema.design),
+            **self._common_settings(schema),
         )
 
     def _class_weights(self, schema: Schema) -> Any:
@@ -246,7 +271,7 @@ class RobustLogisticRegression(ClassifierMixin, LinearEstimator):
 
     def _adopt(self, fit: GlmFit) -> None:
         super()._adopt(fit)
-        targets = self.schema_.targets
+        targets = self._classified
         self.classes_ = np.arange(len(targets)) if self._has_tags else _classes(targets[0])
         none = np.zeros(len(targets[0].levels))
         noise = np.array([one.extras if len(one.extras) else none for one in fit.estimates])

@@ -27,6 +27,8 @@ class RobustRegression(RegressorMixin, NumericEstimator):
         Without an intercept, the first category column keeps all its levels.
     alpha : float, default=0.0
         The ridge penalty, as in scikit-learn's `Ridge`.
+    formula : str, optional
+        The target and the terms, as in "log(y) ~ bs(x, df=5) + a:b". Then `fit` needs no y.
     max_outliers : float, default=0.5
         The largest share of rows that may be outliers, the paper's η. Zero is least squares.
     trim : {"auto", "always"}, default="auto"
@@ -79,6 +81,7 @@ class RobustRegression(RegressorMixin, NumericEstimator):
         fit_intercept: bool = True,
         alpha: float = 0.0,
         *,
+        formula: str | None = None,
         max_outliers: float = 0.5,
         trim: str = "auto",
         site_effects: bool = False,
@@ -90,6 +93,7 @@ class RobustRegression(RegressorMixin, NumericEstimator):
         timeout: float | None = None,
         random_state: Any = 0,
     ) -> None:
+        self.formula = formula
         self.fit_intercept = fit_intercept
         self.alpha = alpha
         self.max_outliers = max_outliers
@@ -121,21 +125,23 @@ class RobustRegression(RegressorMixin, NumericEstimator):
         check_level(level)
         return self._map_rows(partial(self._fit.intervals, level), X, shards=shards)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None, shards: Any = None) -> float:
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None, shards: Any = None) -> float:
         """Return the ordinary R² of the complete rows, outliers included, as scikit-learn does."""
         self._require_fit()
         pairs, weights = self._rows_to_score(self._fit.pairs, X, y, sample_weight, shards=shards)
         return float(r2_score(*pairs.T, sample_weight=weights))
 
     def _title(self) -> str:
-        return f"Robust regression of {self.schema_.targets[0].name}"
+        return f"Robust regression of {self.schema_.design.targets[0].name}"
 
     def _facts(self) -> dict[str, str]:
         return {"Residual scale": format_number(self.scale_), "Robust R²": f"{self.r_squared_:.4f}"}
 
     def _settings(self, schema: Schema) -> Settings:
         self._require("trim", self.trim in ("auto", "always"), '"auto" or "always"')
-        return Settings(Gaussian(), 1, always_trim=self.trim == "always", **self._common_settings())
+        return Settings(
+            Gaussian(), 1, always_trim=self.trim == "always", **self._common_settings(schema)
+        )
 
     def _adopt(self, fit: GlmFit) -> None:
         super()._adopt(fit)

@@ -101,11 +101,17 @@ class StreamingEstimator(QuorumEstimator):
         return pooled
 
     def _fit_batch(self, rows: Batch) -> Self:
-        return clone(self).fit(*rows)
+        return self._for_batch().fit(*rows)
+
+    def _for_batch(self) -> Self:
+        return clone(self)
+
+    def _enough_rows(self, rows: Batch) -> int:
+        return ROWS_A_FEATURE * (rows[0].shape[1] + 1)
 
     def _is_small(self, rows: Batch) -> bool:
         """Say whether a batch should be held until later ones have added to it."""
-        return len(rows[0]) < min(ROWS_A_FEATURE * (rows[0].shape[1] + 1), self._most_rows_held)
+        return len(rows[0]) < min(self._enough_rows(rows), self._most_rows_held)
 
     def _degeneracies(self) -> list[str]:
         """Return the notes that `fit` would give on the adopted fit and the counts of rows."""
@@ -175,8 +181,9 @@ class StreamingEstimator(QuorumEstimator):
 
     def _widened(self, history: _History, batch: Schema) -> tuple[Schema, _History]:
         old = getattr(self, "schema_", batch)
-        features = tuple(map(_union, old.features, batch.features))
-        new = replace(old, features=features)
+        new = batch  # A formula's batch is fitted with all the levels so far.
+        if not batch.expansion:
+            new = replace(old, features=tuple(map(Column.joined, old.features, batch.features)))
         if new != old:
             groups = [replace(g, fit=self._widen(g.fit, old, new)) for g in history.stream.groups]
             history = replace(history, stream=replace(history.stream, groups=tuple(groups)))
@@ -196,15 +203,6 @@ class StreamingEstimator(QuorumEstimator):
             # One fixed text, so that Python shows it once and not for every batch.
             message = "A batch disagrees with most batches so far, and is left out: see shards_."
             warn(message)
-
-
-def _union(old: Column, new: Column) -> Column:
-    if old.kind != new.kind:
-        raise ValueError(
-            f"Column {old.name!r} was a {old.kind} in earlier batches, but is a {new.kind} in "
-            "this one. Give it one type throughout."
-        )
-    return replace(old, levels=tuple(dict.fromkeys(old.levels + new.levels)))
 
 
 def _joined(held: Batch | None, batch: Batch, most: int) -> Batch:

@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 
 from quorumfit.contracts import Block
-from quorumfit.estimators.coefficients import INTERCEPT
+from quorumfit.estimators.coefficients import intercept_name
 from quorumfit.estimators.summary import Summary
 from quorumfit.kinds.base import Columns, Measure, ShardGaps, floats
 from quorumfit.kinds.linear import Linear, keys_by_term
@@ -32,7 +32,9 @@ class Classification(Linear):
     @property
     def _outcomes(self) -> list[Any]:
         """The classes, or the names of the tags."""
-        return self.target_names if self._has_tags else self.record.schema.targets[0].levels
+        return (
+            self.target_names if self._has_tags else [*self.model.schema_.design.targets[0].levels]
+        )
 
     def predictions(self, block: Block) -> Columns:
         answers = self.model.predict(block).reshape(len(block.rows), -1).T
@@ -40,7 +42,7 @@ class Classification(Linear):
         return [
             *(
                 (f"prediction_{t.name}" if self._has_tags else "prediction", _classes(t.levels, a))
-                for t, a in zip(self.record.schema.targets, answers, strict=True)
+                for t, a in zip(self.model.schema_.design.targets, answers, strict=True)
             ),
             *((f"probability_{outcome}", floats(chance)) for outcome, chance in chances),
         ]
@@ -75,9 +77,14 @@ class Classification(Linear):
     def json_keys(self, summary: Summary) -> dict[str, Any]:
         """Two classes have one logit, laid out like a regression. Else each value is by logit."""
         model, setting = self.model, self.record.parameters["label_noise"]
-        terms = [INTERCEPT] * bool(model.fit_intercept) + model.coef_names_.tolist()
+        terms = [intercept_name(model.schema_)] * bool(self.fit.predictors[0].free[0])
+        terms += model.coef_names_.tolist()
         logits = [
-            keys_by_term(intercept, summary.table.iloc[start : start + len(terms)].set_axis(terms))
+            keys_by_term(
+                model.schema_,
+                intercept,
+                summary.table.iloc[start : start + len(terms)].set_axis(terms),
+            )
             for start, intercept in zip(
                 range(0, len(summary.table), len(terms)), model.intercept_, strict=True
             )

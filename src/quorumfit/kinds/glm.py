@@ -50,7 +50,7 @@ class Glm(Regression):
             "family": self.model.family,
             "power": self._noise.power,
             "exposure": exposure and exposure.name,
-            **keys_by_term(self.model.intercept_, summary.table),
+            **keys_by_term(self.model.schema_, self.model.intercept_, summary.table),
             **self._shared_keys(summary),
             "dispersion": self.model.dispersion_,
             "deviance_explained": self.fit.r_squared,

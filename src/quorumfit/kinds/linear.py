@@ -8,8 +8,9 @@ import pandas as pd
 from scipy.special import chdtri
 
 from quorumfit.contracts import Block, Floats
-from quorumfit.data.schema import recode
-from quorumfit.estimators.coefficients import INTERCEPT, term_names
+from quorumfit.data.schema import Schema, recode
+from quorumfit.estimators.coefficients import intercept_name, term_names
+from quorumfit.estimators.formula import expansion_of, own_numbers
 from quorumfit.estimators.summary import Summary, format_number
 from quorumfit.kinds.base import Estimates, Kind, Measure, NothingToPlot, ScoredRows, ShardGaps
 from quorumfit.kinds.words import named, number
@@ -31,7 +32,7 @@ class Linear(Kind):
 
     @property
     def target_names(self) -> list[Any]:
-        return [column.name for column in self.record.schema.targets]
+        return [column.name for column in self.model.schema_.design.targets]
 
     def outlier_scores(self, block: Block) -> Floats:
         return self.model.outlier_scores(block, None)
@@ -44,7 +45,11 @@ class Linear(Kind):
 
     def _shared_keys(self, summary: Summary) -> dict[str, Any]:
         """Return the part of `--json` that is alike for all linear models."""
-        keys = {"tests": {} if summary.tests is None else summary.tests.to_dict("index")}
+        keys: dict[str, Any] = {
+            "tests": {} if summary.tests is None else summary.tests.to_dict("index")
+        }
+        if expansion := expansion_of(self.model.schema_):
+            keys["formula"] = expansion.formula.text
         if self.model.schema_.site:
             keys["site_effects"] = self.model.site_effects_.to_dict()
         return keys
@@ -56,7 +61,8 @@ class Linear(Kind):
             raise NothingToPlot(
                 "An outlier map needs a numeric feature. Plot the residuals instead."
             )
-        center, scale = np.quantile(usual.numbers, 0.5, 0, method="nearest"), self.fit.scaling.scale
+        center = np.quantile(usual.numbers, 0.5, 0, method="nearest")
+        scale = self.fit.scaling.scale[own_numbers(self.model.schema_)]
 
         def standardized(cells: Any) -> Floats:
             with np.errstate(over="ignore"):
@@ -83,7 +89,7 @@ class Linear(Kind):
         """Compare each predictor's slopes, under its prefix, in multiples of `unit`."""
         schema, first = self.model.schema_, self.fit.predictors[0]
         # A shard that lacks a level has another baseline, so only slopes can be compared.
-        terms = np.arange(int(bool(schema.categories)), 1 + len(schema.numbers))
+        terms = np.arange(int(bool(schema.design.categories)), 1 + len(schema.design.numbers))
         terms = terms[first.free[terms] & first.estimable[terms]]
         own = np.array(term_names(schema), dtype=object)[terms]
         names = [prefix + name for prefix in prefixes for name in own]
@@ -96,7 +102,7 @@ class Linear(Kind):
         ours, theirs = self.model.summary().table, self._coefficients_of(plain)
         gaps, errors = np.abs(theirs - ours.estimate.to_numpy()), ours.stderr.to_numpy()
         moves = np.nan_to_num(gaps / errors if (errors > 0).any() else gaps)
-        moves[[INTERCEPT in str(name) for name in ours.index]] = -1
+        moves[[intercept_name(self.model.schema_) in str(name) for name in ours.index]] = -1
         at = int(moves.argmax())
         return (
             f"It puts the coefficient of {named(ours.index[at])} at {number(theirs[at], 4)} "
@@ -120,12 +126,12 @@ class Linear(Kind):
         return replace(block, codes=codes)
 
 
-def keys_by_term(intercept: float, table: pd.DataFrame) -> dict[str, Any]:
+def keys_by_term(schema: Schema, intercept: float, table: pd.DataFrame) -> dict[str, Any]:
     """Return one predictor's part of `--json`."""
     limits = table[["lower", "upper"]].to_numpy()
     return {
         "intercept": intercept,
-        "coefficients": table.estimate.drop(INTERCEPT, errors="ignore").to_dict(),
+        "coefficients": table.estimate.drop(intercept_name(schema), errors="ignore").to_dict(),
         "standard_errors": table.stderr.to_dict(),
         "p_values": table.p_value.to_dict(),
         "confidence_intervals": dict(zip(table.index, limits, strict=True)),

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from quorumfit.contracts import Block, Floats
+from quorumfit.estimators.formula import fitted_targets
 from quorumfit.estimators.summary import Summary
 from quorumfit.kinds.base import Columns, Measure, ScoredRows, ShardGaps, floats
 from quorumfit.kinds.linear import Linear, keys_by_term
@@ -37,7 +38,9 @@ class Regression(Linear):
         return [("prediction", floats(self.model.predict(block)))]
 
     def fitted_values(self, block: Block) -> Columns:
-        return [("fitted", self.model.predict(block))]
+        schema = self.model.schema_
+        label = "fitted" + f" {self.target_names[0]}" * (schema.targets != schema.design.targets)
+        return [(label, self.model.predict(block))]
 
     def residual_plot(self) -> tuple[Measure, Measure]:
         """Return the fitted value and the residual."""
@@ -60,7 +63,7 @@ class Regression(Linear):
 
     def _residuals(self, block: Block) -> Floats:
         with np.errstate(over="ignore"):
-            return block.targets[:, 0] - self.model.predict(block)
+            return fitted_targets(self.model.schema_, block)[:, 0] - self.model.predict(block)
 
     def shard_gaps(self) -> ShardGaps:
         label = "Shift of a typical prediction, in scales"
@@ -98,7 +101,7 @@ class Regression(Linear):
     def json_keys(self, summary: Summary) -> dict[str, Any]:
         return {
             "target": self.target_names[0],
-            **keys_by_term(self.model.intercept_, summary.table),
+            **keys_by_term(self.model.schema_, self.model.intercept_, summary.table),
             **self._shared_keys(summary),
             "scale": self.fit.scale,
             "r_squared": self.fit.r_squared,

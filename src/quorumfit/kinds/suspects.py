@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from quorumfit.contracts import Block, Floats
+from quorumfit.estimators.formula import fitted_targets, own_numbers
 from quorumfit.models.robust.clusters import HALFWAY
 from quorumfit.models.robust.leverage import TAIL
 from quorumfit.numerics.cell_residuals import cell_residuals
@@ -32,7 +33,8 @@ class LinearSuspects:
     """Blames the features that lie far out and spoil the fit of their row, or else the target."""
 
     def __init__(self, model: Any, fit: LinearRecord) -> None:
-        self._model, self._fit = model, fit
+        self._model, self._fit, self._own = model, fit, own_numbers(model.schema_)
+        self._center, self._scale = fit.scaling.center[self._own], fit.scaling.scale[self._own]
 
     def wildness(self, block: Block) -> Floats:
         """Return the numeric features as multiples of their limits, which need no target."""
@@ -43,10 +45,9 @@ class LinearSuspects:
         model, z = self._model, self._standardized(outliers)
         sizes, misfit = np.abs(z), model.outlier_scores(outliers, None)
         is_farthest = sizes == sizes.max(axis=1, keepdims=True, initial=_OUTER)
-        are_far, scaling = is_farthest | (sizes > _UNUSUAL), self._fit.scaling
+        are_far = is_farthest | (sizes > _UNUSUAL)
         trials = (
-            np.where(are_far, scaling.center + at * scaling.scale, outliers.numbers)
-            for at in _ORDINARY
+            np.where(are_far, self._center + at * self._scale, outliers.numbers) for at in _ORDINARY
         )
         without = np.min(
             [model.outlier_scores(replace(outliers, numbers=x), None) for x in trials], 0
@@ -61,8 +62,7 @@ class LinearSuspects:
         return np.hstack([features, self._target_signs(outliers) * excess[:, None]])
 
     def _standardized(self, block: Block) -> Floats:
-        scaling = self._fit.scaling
-        return _standardized(block.numbers, scaling.center, scaling.scale)
+        return _standardized(block.numbers, self._center, self._scale)
 
     def _limits(self) -> Floats:
         """Return the fit's limits, in scales. A column whose far cells proved real has none.
@@ -76,20 +76,20 @@ class LinearSuspects:
         limits = fit.leverage.cell_cutoffs if fit.leverage else np.inf
         return np.where(
             np.isfinite(limits), limits, np.inf if fit.site_variances is not None else reach
-        )
+        )[self._own]
 
     def _beside_others(self, z: Floats, scores: Floats) -> Floats:
         """In a row that lies far out in its features together, blame the cell that adds most."""
-        leverage, scaling = self._fit.leverage, self._fit.scaling
+        leverage, terms = self._fit.leverage, 1 + self._own
         if leverage is None or not z.size:
             return scores
-        offsets = z + scaling.center / scaling.scale * (not scaling.centered) - leverage.mean[1:]
-        whitener = leverage.whitener[1:]
+        middle = self._center / self._scale * (not self._fit.scaling.centered)
+        offsets, whitener = z + middle - leverage.mean[terms], leverage.whitener[terms]
         white, lengths = offsets @ whitener, np.linalg.norm(whitener, axis=1)
         residuals = white @ whitener.T / np.where(lengths > 0, lengths, 1)
         excess = np.linalg.norm(white, axis=1) / leverage.distance_cutoff
         ways = [(excess, np.abs(residuals), residuals)]
-        for axis in leverage.cluster_axes[:, 1 : 1 + z.shape[1]]:
+        for axis in leverage.cluster_axes[:, terms]:
             ways.append((offsets @ axis / HALFWAY, offsets * axis, offsets))
         for excess, shares, signs in ways:
             rows = np.flatnonzero(excess > 1)
@@ -99,11 +99,14 @@ class LinearSuspects:
 
     def _target_signs(self, block: Block) -> Floats:
         """Return the sign of the residual or, among tags, mark the most doubtful one."""
-        targets = self._model.schema_.targets
+        schema = self._model.schema_
+        # Of the columns that a formula makes its target from, the first takes the blame.
+        targets, first = schema.design.targets, np.eye(1, len(schema.targets))
         if not targets[0].levels:
-            return np.where(block.targets < self._model.predict(block)[:, None], -1.0, 1.0)
+            is_low = fitted_targets(schema, block) < self._model.predict(block)[:, None]
+            return np.where(is_low, -first, first)
         if len(targets) == 1:
-            return np.ones((len(block.rows), 1))
+            return first.repeat(len(block.rows), axis=0)
         doubts = np.abs(block.targets - self._model.predict_proba(block))
         return np.eye(len(targets))[doubts.argmax(axis=1)]
 

@@ -1,6 +1,7 @@
 """The design matrix of a linear model, and the linear algebra that knows its structure."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.linalg.lapack import dtrtrs
 
-from quorumfit.contracts import Flags, Floats, Layout
+from quorumfit.contracts import Derivation, Flags, Floats, Layout
 from quorumfit.models.frame import Chunk, Frame
 from quorumfit.numerics import cholesky, products
 
@@ -30,6 +31,7 @@ class Design:
     middle: Floats  # a chunk's row at the centre of the numbers
     rounding: Floats  # the squared rounding error of a cell of each term
     indicators: Positions  # the levels, and the numbers that are tied like a dummy
+    derivation: Derivation
 
     @classmethod
     def of(cls, layout: Layout, frame: Frame, seen: Flags | None = None) -> "Design":
@@ -42,9 +44,13 @@ class Design:
             for span in levels[0 if frame.centered else 1 :]
         ]
         free = [[t for t in range(span.start, span.stop) if t not in baselines] for span in levels]
-        numbers = range(0 if frame.centered else 1, edges[0])
+        numbers = range(0 if frame.centered else 1, edges[0] - layout.derivation.n_unfitted)
         rounding = np.zeros(edges[-1])
         rounding[1 : edges[0]] = (layout.precision * frame.center / frame.scale) ** 2
+        # The zeros of a spline, or of a slope within one level, do not make it a dummy.
+        tied = frame.tied.copy()
+        tied[[at for at, own in layout.derivation.sources if own]] = False
+        tied[layout.n_numbers - layout.derivation.n_unfitted :] = False
         return cls(
             levels=levels,
             starts=np.array(edges[:-1], np.intp),
@@ -53,7 +59,8 @@ class Design:
             baselines=np.array(baselines, np.intp),
             middle=np.append(1, (frame.center - frame.origin) / frame.scale),
             rounding=rounding,
-            indicators=np.append(1 + np.flatnonzero(frame.tied), np.arange(edges[0], edges[-1])),
+            indicators=np.append(1 + np.flatnonzero(tied), np.arange(edges[0], edges[-1])),
+            derivation=layout.derivation,
         )
 
     def __len__(self) -> int:
@@ -63,6 +70,14 @@ class Design:
     def width(self) -> int:
         """The number of terms that are not levels."""
         return len(self.middle)
+
+    @cached_property
+    def sources(self) -> Floats:
+        """Of shape (width, width): 1 where a formula made the column's number from the row's."""
+        sources = np.zeros((self.width, self.width))
+        for number, own in self.derivation.sources:
+            sources[1 + np.array(own, np.intp), 1 + number] = 1
+        return sources
 
     def matvec(self, chunk: Chunk, thetas: Floats) -> Floats:
         """Return design @ theta for each row of `thetas`."""

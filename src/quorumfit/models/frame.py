@@ -1,6 +1,6 @@
 """Shared coordinates, free of units, in which every shard presents its rows to a model."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -29,6 +29,18 @@ class Chunk:
     sites: NDArray[np.int32] | None = None
     offsets: Floats | None = None  # added to the linear predictor: the logarithms of exposures
     precisions: Floats | None = None  # by which each row's noise has a smaller variance
+    whole_z: Floats | None = None  # if some columns of `z` are `centred`
+
+    def centred(self, numbers: Sequence[int], middle: Floats) -> "Chunk":
+        """Put some numbers at the `middle` in every row, so that no row is far out for them."""
+        if not numbers:
+            return self
+        is_moved = np.zeros(len(middle), dtype=bool)
+        is_moved[1 + np.array(numbers)] = True
+        offsets = (z := np.where(is_moved, middle, self.z)) - middle
+        leverage = np.einsum("ij,ij->i", offsets, offsets) + 0 * self.leverage
+        whole_z = self.z if self.whole_z is None else self.whole_z
+        return replace(self, z=z, leverage=leverage, whole_z=whole_z)
 
     def take(self, rows: Any) -> "Chunk":
         parts = {name: cells for name, cells in vars(self).items() if cells is not None}

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from quorumfit.contracts import Block, Flags, Floats, Ints
 from quorumfit.data.batches import join
-from quorumfit.data.pieces import compact
+from quorumfit.data.pieces import applied, compact
 from quorumfit.data.schema import Schema
+from quorumfit.estimators.coefficients import term_owners
 from quorumfit.estimators.summary import set_aside_with_shards
 from quorumfit.kinds import kind_of
 from quorumfit.plots.rows import Run, in_rejected_shards, outlier_scores
@@ -102,7 +103,13 @@ class _Lowest:
 def digest(model: Any, runs: Iterable[Run], with_cells: bool = False) -> Digest:
     """Score every row, in memory that does not grow with their number."""
     kind, rng = kind_of(model), np.random.default_rng(0)
-    size = int(np.clip(_MOST_CELLS // model.n_features_in_, 200, _MOST_ROWS))
+    size = int(
+        np.clip(
+            _MOST_CELLS // max(model.n_features_in_, len(model.schema_.design.features)),
+            200,
+            _MOST_ROWS,
+        )
+    )
     samples, worst = [_Lowest(size) for _ in range(3)], _Lowest(_N_WORST)
     n_seen, counts = 0, np.zeros(3, np.int64)
     gaps: Counter[Hashable] = Counter()
@@ -147,7 +154,7 @@ def digest(model: Any, runs: Iterable[Run], with_cells: bool = False) -> Digest:
     )
 
 
-def _gaps(schema: Schema, block: Block, incomplete: Ints) -> Counter[Hashable]:
+def _gaps(schema: Schema, block: Block, incomplete: NDArray[np.intp]) -> Counter[Hashable]:
     absent = np.hstack(
         [
             ~np.isfinite(block.numbers[incomplete]),
@@ -156,4 +163,19 @@ def _gaps(schema: Schema, block: Block, incomplete: Ints) -> Counter[Hashable]:
         ]
     )
     names = [column.name for column in (*schema.numbers, *schema.categories, *schema.targets)]
-    return Counter(dict(zip(names, absent.sum(axis=0).tolist(), strict=True)))
+    gaps = Counter(dict(zip(names, absent.sum(axis=0).tolist(), strict=True)))
+    if schema.expansion:  # In a whole row, the gap is a term that cannot be computed.
+        whole = compact(replace(block, rows=incomplete[~absent.any(axis=1)]))
+        terms = [
+            *term_owners(schema)[1 : 1 + len(schema.design.numbers)],
+            schema.design.targets[0].name,
+        ]
+        causes = np.bincount(applied(_first_gap, schema, whole), minlength=len(terms))
+        for term, count in zip(terms, causes.tolist(), strict=False):
+            gaps[term] += count
+    return gaps
+
+
+def _first_gap(block: Block) -> Ints:
+    cells = np.column_stack([block.numbers, block.targets[:, 0], np.full(len(block.rows), np.nan)])
+    return np.isfinite(cells).argmin(axis=1)

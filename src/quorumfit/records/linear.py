@@ -308,11 +308,11 @@ class LinearRecord(Record, frozen=True, tag="linear"):
 
     def check(self, schema: Schema, n_shards: int) -> None:
         """Refuse arrays that do not suit the columns, or one another."""
+        n_sites, schema = len(schema.site.levels) if schema.site else 0, schema.design
         self.scaling.check(schema)
         self._check_targets(schema)
         w = 1 + len(schema.numbers)
         t = w + sum(len(column.levels) for column in schema.categories)
-        n_sites = len(schema.site.levels) if schema.site else 0
         require((self.site_variances is None) == (n_sites == 0), "its sites are out of place")
         self.require_shapes(site_variances=(n_sites + 1,))
         for predictor in self.predictors:

@@ -1,10 +1,14 @@
 """The record of a whole model, and its conversions to and from an estimator."""
 
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 import numpy as np
 
+from quorumfit.data.formula.binding import Formula
+from quorumfit.data.formula.expansion import Expansion
 from quorumfit.data.schema import Column, Schema
+from quorumfit.estimators.formula import expansion_of
 from quorumfit.estimators.roll import Entry
 from quorumfit.records.cells import CellRecord
 from quorumfit.records.linear import LinearRecord
@@ -23,6 +27,33 @@ class Variable(Record, frozen=True):
     counts: tuple[Count, ...] = ()  # each level's rows in the fit, if they are known
 
 
+class Terms(Record, frozen=True):
+    """A formula as its fit has fixed it. Each factor is text, which is checked and never run."""
+
+    text: str
+    targets: tuple[str, ...]
+    terms: tuple[tuple[str, ...], ...]
+    has_intercept: bool
+    has_classes: bool
+    flags: tuple[str, ...]
+    numerals: tuple[str, ...]
+    n_unnamed: Count
+    states: dict[str, tuple[float, ...]]  # the knots and centres, by the text of their basis
+
+    @classmethod
+    def of(cls, expansion: Expansion) -> Self:
+        own = {name: getattr(expansion.formula, name) for name in cls.__struct_fields__[:-1]}
+        return cls(**own, states=dict(expansion.states))
+
+    def restored(self, schema: Schema) -> Expansion:
+        own = {name: getattr(self, name) for name in self.__struct_fields__[:-1]}
+        expansion = Expansion(
+            Formula(**own, is_bound=True), schema.features, schema.targets, self.states
+        )
+        expansion.check()
+        return expansion
+
+
 class Variables(Record, frozen=True):
     """The columns of a model."""
 
@@ -34,6 +65,7 @@ class Variables(Record, frozen=True):
     site: str | None = None
     has_exposure: bool = False
     exposure: str | None = None
+    formula: Terms | None = None
 
     @classmethod
     def of(cls, schema: Schema) -> Self:
@@ -43,6 +75,8 @@ class Variables(Record, frozen=True):
         )
         site, exposure = schema.site or Column(None), schema.exposure or Column(None)
         beside: Any = len(site.levels), site.name, schema.exposure is not None, exposure.name
+        expansion = expansion_of(schema)
+        beside += (Terms.of(expansion) if expansion else None,)
         return cls(features, targets, schema.named, *beside)
 
     def restored(self, shards: list["Shard"]) -> Schema:
@@ -53,7 +87,8 @@ class Variables(Record, frozen=True):
         sites = tuple(shard.label for shard in shards[: self.n_sites])
         site = Column(self.site, "category", sites) if sites else None
         exposure = Column(self.exposure) if self.has_exposure else None
-        return Schema(features, targets, self.named, site, exposure)
+        schema = Schema(features, targets, self.named, site, exposure)
+        return replace(schema, expansion=self.formula.restored(schema)) if self.formula else schema
 
     def check(self) -> None:
         require(self.features, "it has no features")
@@ -139,4 +174,5 @@ class ModelRecord(Record, frozen=True):
         """Refuse a record that contradicts itself."""
         require(self.shards and self.counts.n_rows, "it has no shard or no row")
         self.schema.check()
+        require(isinstance(self.fit, LinearRecord) or not self.schema.formula, "it has a formula")
         self.fit.check(self.schema.restored(self.shards), len(self.shards))

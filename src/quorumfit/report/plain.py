@@ -15,12 +15,14 @@ def fit_plain(model: Any, X: Any, y: Any, weights: Any, shards: Any, exposure: A
     """Fit the same columns with no row set aside. The arguments are those of `runs`."""
     schema = model.schema_
     names = [column.name for column in schema.features]
-    if isinstance(X, Files) and schema.named:
+    plain = clone(model).set_params(max_outliers=0)
+    if schema.expansion:
+        plain._earlier = schema
+    elif isinstance(X, Files) and schema.named:
         X = copy(X)
         X.features, X.categorical = names, [column.name for column in schema.categories]
     elif isinstance(X, pd.DataFrame) and schema.named:
         X = X[names].astype({column.name: "category" for column in schema.categories})
-    plain = clone(model).set_params(max_outliers=0)
     plain.refine = True
     given = {"shards": shards} if schema.site else {}
     given |= {"exposure": exposure} if schema.exposure else {}

@@ -40,6 +40,8 @@ _LEAST_NOISE = 0.01
 _OUTVOTED = 2.0
 #: A cluster is the sharper account of the same rows, so it loses only to this many times as many.
 _MORE_FAR_ROWS = 1.05
+#: About the standard deviation of a B-spline's column.
+_SPLINE_SCALE = 0.25
 
 
 class GlmModel:
@@ -63,6 +65,9 @@ class GlmModel:
         settings, layout = self._settings, self._layout
         frame = self._survey.agree(surveys, centered=settings.fit_intercept)
         frame = frame if settings.family.is_quadratic else frame.with_raw_targets()
+        # A median deviation near zero would make the shard at a spline's end seem to lie far out.
+        splines = list(layout.derivation.splines)
+        frame.scale[splines], frame.tied[splines] = _SPLINE_SCALE, False
         weights, ties = credited(surveys), NO_TIES
         row_weight = float(
             weighted_median(np.array([s.row_weight for s in surveys.values]), weights)
@@ -112,12 +117,16 @@ class GlmModel:
             weights = sample_weights(estimates.weights, n_sampled)
             rest = weights, n_sampled, self._metric, settings.max_outliers
             spreads: Any = [one.spread for one in heard]
-            limits = [agreed_limits(problem.design, problem.frame.tied, spreads, *rest)]
+            unmeasured, derivation = problem.frame.tied.copy(), self._layout.derivation
+            unmeasured[[*derivation.hidden, *derivation.bent]] = True
+            limits = [agreed_limits(problem.design, unmeasured, spreads, *rest)]
             if settings.is_numeric and self._majority.has_few_rows:
                 limits = [limits[0].for_few_rows()]
             elif len(limits[0].axes):
                 spreads = [replace(one, axes=one.axes[:0]) for one in spreads]
-                limits.append(agreed_limits(problem.design, problem.frame.tied, spreads, *rest))
+                limits.append(agreed_limits(problem.design, unmeasured, spreads, *rest))
+        if self._layout.derivation.has_curves:  # Extending them could not show far rows to be real.
+            limits = [replace(limits[0], distance=np.inf)]
         self._vote = Vote(
             problem, candidates(estimates, heard, settings.fusion), tuple(limits), self._n_shards
         )

@@ -267,7 +267,9 @@ def conclude(
     layout = problem.sampler.layout
     predictors = tuple(p for one in closings for p in one.predictors(is_exact=scale == 0))
     fit = GlmFit(
-        layout=Layout(layout.n_numbers, layout.n_levels, layout.n_targets),
+        layout=Layout(
+            layout.n_numbers, layout.n_levels, layout.n_targets, derivation=layout.derivation
+        ),
         frame=replace(problem.frame, precision_unit=float(problem.frame.precision_unit > 0)),
         predictors=predictors,
         estimates=tuple(estimates),

@@ -1,6 +1,6 @@
 """The rounds on samples: each shard's own fit, and the vote between the candidates."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,15 +13,20 @@ from quorumfit.models.glm.newton import NormalEquations
 from quorumfit.models.glm.problem import Problem
 from quorumfit.models.glm.search import high_breakdown_fit
 from quorumfit.models.glm.sites.start import median_levels
+from quorumfit.models.knots import cell_limit
 from quorumfit.models.robust.leverage import Limits, Outskirts
 from quorumfit.models.robust.spread import Spread, central_rows
 from quorumfit.models.robust.vote import Ballot
 from quorumfit.models.screens import require, require_finite, require_gram
+from quorumfit.numerics.histograms import N_BINS, count_cells
 from quorumfit.numerics.quantiles import sketch
 
 #: The candidates are these fused estimates, and so many of the shards' own and of their rivals.
 N_FUSED, _N_OWN_FITS, _N_RIVALS = 3, 8, 3
 _MOST_NEWTON_STEPS, _N_FITTED = 30, 40
+#: Keeps a start from swinging wildly where it has kept few of a spline's rows. Without it, one fit
+#: in a hundred to the benchmarks' spoiled tables is lost; 1e-3 spoils one to an unspoiled table.
+_SPLINE_RIDGE = 1e-5
 
 
 @dataclass(frozen=True)
@@ -53,14 +58,16 @@ class Propose:
         columns = [sample.targets[:, at:] for at in range(settings.n_targets)]
         totals = np.array([settings.family.statistics(y).sum(axis=1) for y in columns])
         if settings.max_outliers:
-            sample, spread = central_rows(sample, design, problem.frame.tied)
+            sample, spread = self._central_rows(sample)
         # The shards' penalties add up to the whole one, but a start from labels needs it all.
         share = min(len(sample.z) / problem.n_rows, 1e12)
         if len(sample.z) == 0:
             thetas, gram, scale = np.zeros(self._shape), np.zeros((len(design),) * 2), 0.0
         elif settings.is_numeric:
+            ridge = share * self.ridge
+            ridge[1 + np.array(design.derivation.splines, np.intp)] += _SPLINE_RIDGE
             thetas, gram, scale = high_breakdown_fit(
-                problem, sample, share * self.ridge, self.n_shards, self.search_size
+                problem, sample, ridge, self.n_shards, self.search_size
             )
             thetas[:, :, 0] *= not settings.site_effects  # Levels are no matter for a vote.
         else:
@@ -72,6 +79,25 @@ class Propose:
             gram = design.gram(sample, np.ones(len(sample.z)))
         per_row = 1 / max(n_sampled, 1)
         return Proposal(thetas, gram * per_row, totals * per_row, scale, spread, n_sampled, density)
+
+    def _central_rows(self, sample: Chunk) -> tuple[Chunk, Spread]:
+        """A curve cannot be extended past the rows of its start, so it needs all but wild cells."""
+        design, tied = self.problem.design, self.problem.frame.tied
+        if not (derivation := design.derivation).sources:
+            return central_rows(sample, design, tied)
+        sample, counts = (
+            sample.centred(derivation.hidden, design.middle),
+            np.zeros((len(tied), 2, N_BINS)),
+        )
+        count_cells(np.ascontiguousarray(sample.z[:, 1:]), design.middle[1:].copy(), counts)
+        is_honest, most = np.ones(len(sample.z), dtype=bool), self.problem.settings.max_outliers
+        for at in derivation.bent:
+            limit = cell_limit(counts[at], len(sample.z), most)
+            is_honest &= np.abs(sample.z[:, 1 + at] - design.middle[1 + at]) <= limit
+        sample = sample.take(is_honest).centred(derivation.bent, design.middle)
+        sample, spread = central_rows(sample, design, tied)
+        z = sample.z if sample.whole_z is None else sample.whole_z
+        return replace(sample, z=z, whole_z=None), replace(spread, cells=counts.astype(np.float32))
 
     @property
     def _shape(self) -> tuple[int, int, int]:

@@ -90,6 +90,17 @@ class Limits:
         return np.sqrt(np.einsum("ij,ij->i", white, white))
 
     def far_rows(self, design: Design, chunk: Chunk) -> FarRows:
+        """Judge the user's own columns. What a formula makes of a far cell lies far out too."""
+        far = self._far_rows(design, chunk.centred(design.derivation.hidden, design.middle))
+        if not design.derivation.sources:
+            return far
+        for rows, outward in ((far.rows, far.outward), (far.tail_rows, far.tail_outward)):
+            if len(rows):
+                is_moved = (outward != 0) @ design.sources > 0
+                np.copyto(outward, chunk.z.take(rows, axis=0) - self.mean, where=is_moved)
+        return far
+
+    def _far_rows(self, design: Design, chunk: Chunk) -> FarRows:
         z, n_cells = chunk.z, len(self.cells)
         limits = np.concatenate([[np.inf], self.cells])
         groups, excess = np.empty(len(z), np.intp), np.empty(len(z))
