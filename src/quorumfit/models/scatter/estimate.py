@@ -101,8 +101,9 @@ class Estimate:
     @cached_property
     def _uniquenesses(self) -> Floats:
         """Each column's variance beyond what the axes explain, as in factor analysis."""
-        left = self.variances - np.square(self.root).sum(axis=0)
-        return np.where(self.variances > 1e-200, left.clip(_UNEXPLAINED * self.variances), 1)
+        explained = np.square(self.root).sum(axis=0)
+        least = _UNEXPLAINED * np.maximum(explained, self.variances)
+        return np.where(self.variances > 1e-200, np.maximum(self.variances - explained, least), 1)
 
     @cached_property
     def _precision(self) -> Floats:
@@ -110,7 +111,8 @@ class Estimate:
         root, are_varying = self.root, self.variances > 1e-200
         covariance = root.T @ root + np.diag(self._uniquenesses)
         units = np.outer(*[covariance.diagonal() ** -0.5] * 2)
-        return np.linalg.inv(covariance * units) * units * np.outer(are_varying, are_varying)
+        inverse = np.linalg.inv(covariance * units)
+        return (inverse + inverse.T) / 2 * units * np.outer(are_varying, are_varying)
 
     def screen(self, n_columns: int, n_axes: int) -> None:
         """Refuse what is not the decomposition of any covariance matrix."""

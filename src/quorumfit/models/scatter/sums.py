@@ -21,6 +21,8 @@ from quorumfit.numerics.products import add_gram
 
 _NO_LEVELS = np.empty(0, np.intp)
 _SLACK = 1 + 1e-6
+#: The variance of a gap can exceed the square of any cell, but not by this much.
+_LARGEST_SQUARE = 1e20 * CLIPPED
 
 
 @dataclass
@@ -141,7 +143,7 @@ class Summarize:
         moments, squares = answer.moments, answer.squares
         shares = np.concatenate([moments[0, :1], answer.filled, *answer.distances])
         require(0 <= shares.min() <= shares.max() <= _SLACK, "its shares do not add up")
-        require(0 <= squares.min() <= squares.max() <= 2 * CLIPPED, "a variance is impossible")
+        require(0 <= squares.min() <= squares.max() <= _LARGEST_SQUARE, "a variance is impossible")
         for counts in filter(len, (answer.tails, answer.cells)):
             adds_up = counts.min() >= 0 and counts.sum() <= len(counts) * _SLACK
             require(adds_up, "its histograms do not add up")
