@@ -1,7 +1,8 @@
 """Rows that grow when a model reads them, and so are converted a piece at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,21 +36,31 @@ def _selected(block: Block, rows: Any, n_rows: int) -> Block:
 
 @dataclass(frozen=True)
 class ConvertedShard:
-    """A shard whose rows pass through a function, which gives them `n_columns` dense numbers."""
+    """A shard whose rows pass through a function, which gives them `n_columns` dense numbers.
+
+    `keep(key, make)` returns a converted block from a cache, or else makes it.
+    """
 
     shard: Shard
     convert: Callable[[Block], Block]
     n_columns: int
-    _samples: dict[tuple[int, int], Block] = field(default_factory=dict)
+    keep: Callable[[Hashable, Callable[[], Block]], Block] | None = None
+    _samples: dict[Hashable, Block] = field(default_factory=dict)
 
     def blocks(self) -> Iterator[Block]:
-        for block in self.shard.blocks():
-            yield from map(self.convert, pieces(block, self.n_columns, by_site=True))
+        parts = (p for b in self.shard.blocks() for p in pieces(b, self.n_columns, by_site=True))
+        start = 0
+        for piece in parts:
+            key, start = ("rows", start, len(piece.rows)), start + len(piece.rows)
+            yield self.keep(key, partial(self.convert, piece)) if self.keep else self.convert(piece)
 
     def sample(self, size: int, seed: int) -> Block:
-        if (size, seed) in self._samples:
-            return self._samples[size, seed]
-        block = self.convert(compact(self.shard.sample(size, seed)))
+        def draw() -> Block:
+            return self.convert(compact(self.shard.sample(size, seed)))
+
+        if self.keep:
+            return self.keep((size, seed), draw)
+        block = self._samples.get((size, seed)) or draw()
         if len(block.rows) <= rows_a_piece(self.n_columns):  # Or all of them could be the whole.
             self._samples[size, seed] = block
         return block

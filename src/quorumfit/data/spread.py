@@ -63,7 +63,11 @@ class Encoding:
         bundles, at = self.plan.bundles, holding.group
         is_bundle = bundles and bundles.edges[at + 1] - bundles.edges[at] > 1
         shard = (SpreadBundle if is_bundle else SpreadShard)(holding, self.plan, self.schema)
-        return ConvertedShard(shard, *self.conversion) if self.conversion else shard
+
+        def keep(key: Hashable, make: Callable[[], Block]) -> Block:
+            return holding.stash.sample((holding.portions[0].key, at, key), make)
+
+        return ConvertedShard(shard, *self.conversion, keep) if self.conversion else shard
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,7 @@ class Stash:
         return self._counts[portion.key, plan].get(group, 0)
 
     def sample(self, key: Hashable, draw: Callable[[], Block]) -> Block:
-        """Return a sample, drawing it only if it is not held."""
+        """Return a sample, or a formula's terms, making the block only if it is not held."""
         if key in self._samples:
             return self._samples[key]
         block = draw()

@@ -35,10 +35,11 @@ class Chunk:
         """Put some numbers at the `middle` in every row, so that no row is far out for them."""
         if not numbers:
             return self
-        is_moved = np.zeros(len(middle), dtype=bool)
-        is_moved[1 + np.array(numbers)] = True
-        offsets = (z := np.where(is_moved, middle, self.z)) - middle
-        leverage = np.einsum("ij,ij->i", offsets, offsets) + 0 * self.leverage
+        z, moved = self.z.copy(), 1 + np.array(numbers)
+        z[:, moved] = middle[moved]
+        others = np.delete(np.arange(len(middle)), [0, *moved])
+        offsets = z.T[others] - middle[others, None]
+        leverage = np.einsum("ji,ji->i", offsets, offsets) + 0 * self.leverage
         whole_z = self.z if self.whole_z is None else self.whole_z
         return replace(self, z=z, leverage=leverage, whole_z=whole_z)
 

@@ -76,23 +76,29 @@ class Formula:
 
         A column of numbers or text that is to be read as levels has `ANY_OTHER` for its only one.
         """
-        known, folded = set(names), set(map(fold_name, names))
+        present, folded = set(names), set(map(fold_name, names))
         # Where y is given as values, the table need not have the target.
-        known.update(name for name in self.target_names if fold_name(name) not in folded)
+        known = present | {name for name in self.target_names if fold_name(name) not in folded}
 
         def spelt(name: str) -> str:
             return name if name in known else names[find_name(name, names, where)]
 
         formula = self
         if not self.is_bound:
-            left = {spelt(name) for name in self.target_names}
-            if not (others := [name for name in free if name not in left]) and not self.mentioned:
+            left, read = {spelt(name) for name in self.target_names}, sides(self.text)
+            others = tuple(name for name in free if name not in left) if read.has_dot else (".",)
+            if not others:
                 raise FormulaError(f"{where} has no column for the formula's dot to stand for.")
-            formula = replace(self, terms=sides(self.text, others, spelt).right)
+            spellings = tuple((name, spelt(name)) for name in read.names if name not in known)
+            if spellings or read.has_dot:
+                formula = replace(self, terms=sides(self.text, others, spellings).right)
         if not formula.terms:
             raise FormulaError(f"The formula {self.text!r} has no feature. Add one after the ~.")
         used = map(spelt, _names_in(formula.factors))
-        columns = {name: describe(names[find_name(name, names, where)]) for name in used}
+        columns = {
+            name: describe(name if name in present else names[find_name(name, names, where)])
+            for name in used
+        }
         coded = {
             spelt(node.bare.value)
             for node in formula.factors

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,11 @@ from quorumfit.data.formula.bases import BASES
 _MOST_CHARACTERS, _DEEPEST = 2_000, 50
 _QUOTED_OR_CARET = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|`(?P<name>[^`]*)`|\^""")
 _BACKTICKS = "_in_backticks"
+
+
+def _where(test: Floats, yes: Floats, no: Floats) -> Floats:
+    return np.where(test != 0, yes, no) + 0 * test
+
 
 #: By name, each with its number of arguments.
 FUNCTIONS: dict[str, tuple[Callable[..., Any], int]] = {
@@ -32,7 +37,7 @@ FUNCTIONS: dict[str, tuple[Callable[..., Any], int]] = {
         )
     },
     "clip": (np.clip, 3),
-    "where": (lambda test, yes, no: np.where(test != 0, yes, no) + 0 * test, 3),
+    "where": (_where, 3),
 }
 _ARITHMETIC: dict[type, Any] = {
     **{ast.Add: np.add, ast.Sub: np.subtract, ast.Mult: np.multiply, ast.Div: np.divide},
@@ -71,6 +76,17 @@ class Node:
     value: Any  # the name, the constant, the function, the `Basis` or the `Contrast`
     arguments: tuple["Node", ...] = ()
     label: str = field(default="", compare=False)  # as statsmodels would spell it
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.kind, self.value, self.arguments))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A hash holds in one process only."""
+        return Node, (self.kind, self.value, self.arguments, self.label)
 
     def walk(self) -> Iterator["Node"]:
         """Yield every node, each after its arguments."""
@@ -214,6 +230,8 @@ class _Reader(ast.NodeTransformer):
             allowed = f"The functions are {', '.join(['C', 'Q', *BASES, *FUNCTIONS])}"
             raise _refusal(label, f"{name!r} is not allowed. {_INSTEAD.get(name, allowed)}")
         argument, options = self._operand(tree.args[0]), self._options(tree.args[1:], tree.keywords)
+        if not argument.names:
+            raise _refusal(label, f"{name} takes a column")
         try:
             return Node("basis", BASES[name](*options[0], **options[1]), (argument,), label)
         except (TypeError, ValueError, OverflowError) as error:

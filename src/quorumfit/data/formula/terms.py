@@ -5,7 +5,8 @@ it would evaluate them.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from quorumfit.data.formula.expressions import FormulaError, Node, column, expression
@@ -27,12 +28,15 @@ class Sides(NamedTuple):
     has_dot: bool
 
 
-def sides(text: str, others: Sequence[str] = (".",), spelt: Callable[[str], str] = str) -> Sides:
-    """Read a formula in which a dot stands for the columns `others`. `spelt` corrects names."""
+@lru_cache(maxsize=64)
+def sides(
+    text: str, others: tuple[str, ...] = (".",), spellings: tuple[tuple[str, str], ...] = ()
+) -> Sides:
+    """Read a formula in which a dot stands for the columns `others`, correcting some names."""
     from formulaic.errors import FormulaicError
     from formulaic.parser import DefaultFormulaParser
 
-    stand_ins = _StandIns(others, spelt)
+    stand_ins = _StandIns(others, dict(spellings))
     parser = DefaultFormulaParser(feature_flags=DefaultFormulaParser.FeatureFlags.TWOSIDED)
     try:
         tree = parser.get_ast(stand_ins.rewritten(text))
@@ -50,8 +54,8 @@ def sides(text: str, others: Sequence[str] = (".",), spelt: Callable[[str], str]
 class _StandIns:
     """Names the factors _0, _1 and so on."""
 
-    def __init__(self, others: Sequence[str], spelt: Callable[[str], str]) -> None:
-        self._others, self._spelt = others, spelt
+    def __init__(self, others: Sequence[str], spellings: dict[str, str]) -> None:
+        self._others, self._spellings = others, spellings
         self._by_node: dict[Node, str] = {}
         self._texts: dict[str, str] = {}
         self.names: list[str] = []
@@ -72,7 +76,7 @@ class _StandIns:
             self.has_dot = True
             return f"({' + '.join(self._named(column(name)) for name in self._others)})"
         if kind in ("name", "python"):
-            text = column(self._spelt(word)) if kind == "name" else word
+            text = column(self._spellings.get(word, word)) if kind == "name" else word
             self.names += expression(text).names
             return self._named(text)
         if "|" in word:
