@@ -79,6 +79,16 @@ def test_shards_that_each_lack_a_column_count_though_no_row_is_complete():
     assert_allclose(model.covariance_, np.cov(X.T), atol=0.15)
 
 
+@pytest.mark.parametrize(("n_rows", "n_seen"), [(200, 40), (3_000, 150)])
+def test_a_column_that_is_mostly_missing_keeps_its_variance(n_rows, n_seen):
+    ratios = []
+    for seed in range(10):
+        X = np.random.default_rng(seed).standard_normal((n_rows, 3))
+        X[n_seen:, 0] = np.nan
+        ratios.append(qf.RobustCovariance().fit(X).covariance_[0, 0] / np.nanvar(X[:, 0], ddof=1))
+    assert np.mean(ratios) == pytest.approx(1, abs=0.05)
+
+
 def test_an_empty_column_is_refused_by_name():
     table = pd.DataFrame(correlated(100, 3)[0], columns=["a", "b", "c"]).assign(b=np.nan)
     with pytest.raises(ValueError, match=r"\['b'\] is missing.*Leave out"):
@@ -94,7 +104,9 @@ def test_a_hospital_that_codes_its_gaps_is_named_and_counts_once_they_are_marked
     model = qf.RobustCovariance().fit(table, shards="site")
     assert (model.shards_.status == "ok").all()
     assert (model.n_rows_, model.rank_) == (len(table), table.shape[1] - 1)
-    assert_allclose(model.covariance_.diagonal(), table.var(numeric_only=True), rtol=0.15)
+    assert model.outlier_mask_.mean() < 0.02
+    variances = table[~model.outlier_mask_].var(numeric_only=True)
+    assert_allclose(model.covariance_.diagonal(), variances, rtol=0.15)
 
 
 @pytest.mark.parametrize("fault", ["code", "slip", "shift"])

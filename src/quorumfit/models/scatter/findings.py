@@ -33,14 +33,17 @@ def reasons(
         for shard, evidence in verdicts.rejected.items()
     }
     usual = weighted_median(proposals.variances, proposals.weights)
-    for j, shard in enumerate(proposals.shards.tolist()):
-        if (share := lost.get(shard, 0)) > 0.5:
-            own = proposals.centers[j], proposals.variances[j]
-            how = describe(*own, usual, proposals.n_sampled[j] / 2)
+    places = {shard: j for j, shard in enumerate(proposals.shards.tolist())}
+    for shard, share in lost.items():
+        j, how = places.get(shard), ""
+        if share > 0.5:
+            if j is not None:
+                own = proposals.centers[j], proposals.variances[j]
+                how = describe(*own, usual, proposals.n_sampled[j] / 2)
             rest = "" if shard in found or share == 1 else "only the rest count"
             parts = f"{share:.0%} of its rows are outliers", how, rest
             found[shard] = "; ".join(filter(None, parts))
-        elif flagged.get(shard, 0) > 0.98 and proposals.far[j, :-1].max() > 0.9:
+        elif j is not None and flagged.get(shard, 0) > 0.98 and proposals.far[j, :-1].max() > 0.9:
             name = names[int(proposals.far[j, :-1].argmax())]
             found.setdefault(shard, f"its {name} is wrong throughout; only its other cells count")
     return found

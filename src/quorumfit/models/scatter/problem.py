@@ -25,7 +25,7 @@ _THINNEST, _FARTHEST, _WIDEST = 1e-60, 1e40, 1e300
 #: and so can one with so few values.
 _COARSE, _FEW_VALUES = 0.3, 12
 #: One normal cell in 16,000 lies this many deviations out, and one in four this many.
-_FAR, _NORMAL_QUARTILE = 4.0, 1.15
+FAR, _NORMAL_QUARTILE = 4.0, 1.15
 #: The samples hold about this many rows in all, and no shard's more rows or cells than these.
 _SAMPLED_ROWS, _MOST_ROWS, _MOST_CELLS = 6_000, 4_000, 4_000_000
 
@@ -93,7 +93,7 @@ class Problem:
             is_wide=len(scale) > narrow,
             row_weight=float(weighted_median(row_weights, credited(sketches))),
             continuous=ties.any() and _continuous_columns(sketches.values),
-            far_cells=_FAR * deviations.clip(1 / _FARTHEST, _FARTHEST),
+            far_cells=FAR * deviations.clip(1 / _FARTHEST, _FARTHEST),
         )
 
     @property

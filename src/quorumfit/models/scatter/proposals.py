@@ -13,7 +13,7 @@ from quorumfit.models.scatter.estimate import Estimate, fuse, pool
 from quorumfit.models.scatter.fit import ScatterFit
 from quorumfit.models.scatter.local import majority
 from quorumfit.models.scatter.metric import whitened
-from quorumfit.models.scatter.problem import Problem
+from quorumfit.models.scatter.problem import FAR, Problem
 from quorumfit.models.scatter.refinement import Refinement, Start
 from quorumfit.models.screens import require, require_finite
 from quorumfit.numerics.quantiles import weighted_median
@@ -24,6 +24,8 @@ _MOST_HEARD, _N_OWN = 32, 5
 #: A cluster is watched if it would double the variance in its direction. No shard's word adds more
 #: than so many times that, or it would drown the others'.
 _LEAST_EXCESS, _LOUDEST = 1.0, 100.0
+#: A column with this share of gaps can hold half of a sample on one value, once they are filled.
+_SPARSE = 0.3
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class Propose:
 def starting_rows(sample: Chunk, problem: Problem) -> tuple[Chunk, Floats]:
     """Return complete rows, and the shares of far cells, which if scattered count as gaps.
 
-    Where complete rows are few, each gap gets its column's median.
+    Where complete rows are few, each gap gets its column's median, with noise if they are many.
     """
     z, far = sample.z, np.zeros(problem.n_columns + 1)
     if (are_far := np.abs(z[:, 1:]) > problem.far_cells).any():
@@ -94,7 +96,11 @@ def starting_rows(sample: Chunk, problem: Problem) -> tuple[Chunk, Floats]:
     if n_complete < len(z):
         if n_complete >= min(0.8 * len(z), max(10 * z.shape[1], 0.2 * len(z))):
             return sample.take(are_complete), far
-        z[np.isnan(z)] = 0
+        gaps = np.isnan(z[:, 1:])
+        # So many equal cells would pass for a constant column, which EM could never leave.
+        deviations = problem.far_cells / FAR * (gaps.mean(axis=0) > _SPARSE)
+        noise = np.random.default_rng(problem.seed).standard_normal(gaps.shape) * deviations
+        np.copyto(z[:, 1:], noise, where=gaps)
         sample.leverage[:] = np.vecdot(z[:, 1:], z[:, 1:])
     return sample, far
 

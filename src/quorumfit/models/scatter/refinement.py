@@ -249,18 +249,22 @@ class Refinement:
         self._n_rows = n_rows = max(n_rows * sums.kept, 1.0)
         count, probe = self._problem.settings.n_components, self.question.probe
         mean, scatter, variances = centered(sums.moments, sums.squares)
+        factors = self._law.consistency(self.question.gate.cutoffs) ** self._is_normal
+        factor = factors[SCORE] * n_rows / max(n_rows - 1, 1)
+        # What EM filled in was never cut or biased, and would grow by the factor in every step.
+        shrinkage = 1 - sums.filled / sums.kept * (1 - 1 / factor)
+        variances *= shrinkage
         if probe is None:
+            scatter *= np.sqrt(np.outer(shrinkage, shrinkage))
             eigenvalues, axes = axes_of_matrix(scatter, self._problem.n_axes)
         else:
             eigenvalues, axes = axes_of_product(probe, scatter)
-        factors = self._law.consistency(self.question.gate.cutoffs) ** self._is_normal
         if self._problem.is_partial:  # The remainder has a cutoff of its own to undo.
             ratio = factors[ORTHOGONAL] / factors[SCORE]
             explained = np.minimum(axes[:, :count] ** 2 @ eigenvalues[:count], variances)
             eigenvalues[count:] = np.minimum(ratio * eigenvalues[count:], eigenvalues[count - 1])
             variances = explained + ratio * (variances - explained)
-        factor = factors[SCORE] * n_rows / max(n_rows - 1, 1) * variances.any()
-        estimate = Estimate(mean, axes, eigenvalues, variances).times(factor)
+        estimate = Estimate(mean, axes, eigenvalues, variances).times(factor * variances.any())
         return estimate, self._change(estimate)
 
     def _change(self, new: Estimate) -> float:
