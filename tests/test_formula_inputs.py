@@ -91,9 +91,8 @@ def test_site_effects_go_with_a_formula(table):
     assert rms((model.predict(shifted) - np.log(shifted.y.abs()))[is_honest]) < 0.35
 
 
-@pytest.mark.parametrize(("size", "is_clean"), [(50, True), (600, False)])
-def test_a_stream_keeps_its_first_knots_and_takes_new_levels(table, size, is_clean):
-    table = curved_table(2_400) if is_clean else table
+@pytest.mark.parametrize("size", [50, 600])
+def test_a_stream_keeps_its_first_knots_and_takes_new_levels(table, size):
     model = qf.RobustRegression(formula="log(y) ~ bs(x, df=5) + kind * a + a:b")
     late = table[(table.kind != "p") | (table.index >= 1_200)]
     for start in range(0, len(late), size):

@@ -116,7 +116,8 @@ def test_scattered_wrong_cells_and_gaps_cost_little(fault, tmp_path):
     wrong = {"code": 9_999, "slip": 100 * X, "shift": X + 10 * X.std(axis=0)}[fault]
     spoiled = with_gaps(np.where(is_wrong, wrong, X), 0.05, rng)
     with pytest.warns(qf.QuorumWarning, match="other cells still count"):
-        model = qf.RobustCovariance(n_shards=1).fit(spoiled)
+        model = qf.RobustCovariance().fit(spoiled)
+    assert (model.shards_.status == "ok").all()
     assert rms(model.covariance_ - truth) < 1.5 * rms(np.cov(X.T) - truth)
     assert model.outlier_mask_[~is_wrong.any(axis=1)].mean() < 0.005
     assert model.outlier_mask_[(is_wrong & ~np.isnan(spoiled)).any(axis=1)].mean() > 0.95

@@ -8,6 +8,7 @@ import tracemalloc
 from decimal import Decimal
 from enum import Enum
 from hashlib import sha256
+from itertools import product
 from pathlib import Path
 from uuid import UUID
 
@@ -16,7 +17,7 @@ import pandas as pd
 import pytest
 from faults import sabotage
 from numpy.testing import assert_allclose, assert_array_equal
-from saved_models.make import METHODS, answers, fit_all, make_table
+from saved_models.make import LATER_METHODS, METHODS, answers, fit_all, make_table
 from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import Ridge
 from support import line
@@ -73,8 +74,10 @@ def test_a_loaded_model_is_the_same_to_the_last_bit(models, kind, path):
     assert set(vars(model)) - set(vars(loaded)) == {"outlier_mask_"}
 
 
-@pytest.mark.parametrize("kind", METHODS)
-@pytest.mark.parametrize("version", range(1, LATEST + 1))
+@pytest.mark.parametrize(
+    ("version", "kind"),
+    [*product(range(1, LATEST + 1), METHODS), *product(range(4, LATEST + 1), LATER_METHODS)],
+)
 def test_files_of_every_version_still_give_their_answers(version, kind, path):
     folder = VERSION_1.with_name(f"v{version}")
     expected = json.loads((folder / "expected.json").read_text())
@@ -307,7 +310,7 @@ def arrays(node):
             yield from arrays(item)
 
 
-@pytest.mark.parametrize("kind", METHODS)
+@pytest.mark.parametrize("kind", METHODS | LATER_METHODS)
 def test_the_shape_of_every_array_is_checked(kind, path):
     header, payload = parts(kind, LATEST)
     assert len(list(arrays(header))) > 10

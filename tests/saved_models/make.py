@@ -18,6 +18,13 @@ METHODS = {
     "pca": ["transform", "outlier_scores"],
     "covariance": ["mahalanobis", "outlier_scores"],
 }
+#: The models that have files from version 4 on.
+LATER_METHODS = {
+    "glm": ["predict", "outlier_scores"],
+    "formula": ["predict", "predict_interval"],
+    "sites": ["predict_interval", "outlier_scores"],
+    "cells": ["cell_scores"],
+}
 
 
 #: The answers are kept for these first rows, among which is each sort of bad row.
@@ -52,11 +59,23 @@ def fit_all(table):
     }
 
 
+def fit_later(table):
+    counts = table[["u", "v", "site"]].assign(y=table.y.abs().round(), w=table.w.abs())
+    formula = "y ~ bs(v, df=4) + C(grade) + site * u"
+    by_site = qf.RobustRegression(site_effects=True)
+    return {
+        "glm": qf.RobustGLM("tweedie", n_shards=3).fit(counts, "y", exposure="w"),
+        "formula": qf.RobustRegression(formula=formula, n_shards=3).fit(table),
+        "sites": by_site.fit(table[["u", "v", "y", "site"]], "y", shards="site"),
+        "cells": qf.CellCleaner(n_shards=3).fit(table),
+    }
+
+
 def answers(kind, model, rows):
     targets = [rows[target.name] for target in model.schema_.targets]
     return {
-        name: getattr(model, name)(rows, *targets * (name == "outlier_scores")).tolist()
-        for name in METHODS[kind]
+        name: np.asarray(getattr(model, name)(rows, *targets * (name == "outlier_scores"))).tolist()
+        for name in (METHODS | LATER_METHODS)[kind]
     }
 
 
@@ -64,7 +83,7 @@ if __name__ == "__main__":
     folder, table = Path(__file__).with_name(f"v{VERSION}"), make_table()
     folder.mkdir(exist_ok=True)
     expected = {"rows": table.head(N_ANSWERED).to_dict("list")}
-    for kind, model in fit_all(table).items():
+    for kind, model in (fit_all(table) | fit_later(table)).items():
         qf.save(model, folder / f"{kind}.qf")
         expected[kind] = answers(kind, model, table.head(N_ANSWERED))
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")

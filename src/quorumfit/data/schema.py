@@ -15,7 +15,7 @@ from quorumfit.data.names import fold_name
 #: Every round handles matrices with one row and one column a level.
 MAX_LEVELS = 2_000
 #: Values of the column that names the shards: as shards of their own, and in bundles.
-MAX_GROUPS, MAX_SITES = 10_000, 1_000_000
+MAX_GROUPS, MAX_SITES = 10_000, 200_000
 # Text is taken for an identifier when it has this many levels and few rows share each, or none do.
 _IDENTIFIER_LEVELS, _UNIQUE_LEVELS = 50, 15
 _IDENTIFIER_ROWS_A_LEVEL = 2

@@ -69,7 +69,8 @@ class QuorumEstimator(BaseEstimator):
         ----------
         X : array, sparse matrix, DataFrame, Dask collection, path, list of paths or Files
             Of shape (n_rows, n_features). Each file or Dask partition is a shard.
-            Rows with a missing or infinite value are left out and counted in `n_missing_`.
+            Rows with a missing or infinite value are left out and counted in `n_missing_`,
+            except by PCA and covariance, which fit them too.
         y : array of shape (n_rows,) or column name, optional
             The target, for the estimators that have one. A formula finds its own in X.
         sample_weight : array of shape (n_rows,) or column name, optional

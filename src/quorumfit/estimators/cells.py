@@ -230,15 +230,8 @@ class CellCleaner(OneToOneFeatureMixin, TransformerMixin, QuorumEstimator):
     def _report(
         self, labels: list[Any], quorum: Quorum, outcome: Outcome[Any], notes: list[str]
     ) -> None:
-        """A row with a wrong cell still counts, so no share of such rows rejects their shard."""
         notes = [*self._input.notes, *notes, *cell_notes(self._fit, labels, list(self._columns))]
-        tallies = outcome.tallies
-        unflagged = {at: replace(tally, n_outliers=0) for at, tally in tallies.items()}
-        super()._report(labels, quorum, replace(outcome, tallies=unflagged), notes)
-        for at, tally in tallies.items():
-            share = tally.n_outliers / tally.n_rows if tally.n_rows else np.nan
-            self._roll[at] = self._roll[at]._replace(outliers=tally.n_outliers, outlier_share=share)
-        self.n_outliers_ = sum(tally.n_outliers for tally in tallies.values())
+        super()._report(labels, quorum, outcome, notes)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

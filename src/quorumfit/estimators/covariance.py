@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from quorumfit.contracts import Floats
-from quorumfit.estimators.cloud_summary import covariance_summary
 from quorumfit.estimators.scatter import ScatterEstimator
+from quorumfit.estimators.scatter_summary import covariance_summary
 from quorumfit.estimators.summary import Summary
 from quorumfit.models.scatter.fit import ScatterFit
 from quorumfit.models.scatter.metric import SCORE

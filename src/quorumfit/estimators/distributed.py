@@ -199,7 +199,9 @@ class DistributedRobust(MetaEstimatorMixin, TransformerMixin, QuorumEstimator):
             if name.endswith("_") and not name.startswith("_") and name not in vars(self):
                 setattr(self, name, value)
         self.estimator_ = fit.learner
-        self._design, self._distances = fit.design, fit.distances
+        shares = tuple(np.divide(c.counts, sum(c.counts)) for c in self.schema_.categories)
+        self._design, self._distances = replace(fit.design, shares=shares), fit.distances
+        self.schema_ = replace(self.schema_, averages_unseen=True)
         if fit.design.classes is not None:
             self.classes_ = fit.design.classes
         self.terms_ = _terms(self.schema_)

@@ -59,6 +59,8 @@ class Inference:
                 raise ValueError(f"The contrasts use {lost}, which the data cannot estimate.")
             offsets, contrasts = contrasts @ estimates - value, contrasts[:, used]
             covariance = contrasts @ self.covariance[np.ix_(used, used)] @ contrasts.T
+        if np.isnan(covariance.diagonal()).any():  # The fit has no row to spare.
+            return WaldTest(np.nan, 0, self._dof, np.nan)
         if np.isnan(covariance).any():
             raise ValueError(
                 "The model does not hold the covariance between these coefficients. Test those of "

@@ -10,8 +10,8 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import check_array
 
 from quorumfit.data.source import is_dask
-from quorumfit.estimators.cloud_summary import pca_summary
 from quorumfit.estimators.scatter import ScatterEstimator
+from quorumfit.estimators.scatter_summary import pca_summary
 from quorumfit.estimators.summary import Summary
 from quorumfit.models.scatter.fit import ScatterFit
 from quorumfit.models.scatter.metric import ORTHOGONAL, SCORE

@@ -25,8 +25,7 @@ COLUMNS = list(Entry._fields)
 
 def roll_call(quorum: Quorum, outcome: Outcome[Any]) -> list[Entry]:
     """Say what became of each shard, or of each site if they were bundled."""
-    n_shards = len(quorum.labels)
-    roll = [_entry(shard, n_shards, quorum, outcome) for shard in range(n_shards)]
+    roll = [_entry(shard, quorum, outcome) for shard in range(len(quorum.labels))]
     if (sites := outcome.sites) is None:
         return roll
     entries = []
@@ -47,7 +46,7 @@ def _recovery(fault: Fault | None) -> str:
     return f"recovered after: {fault.reason}" if fault else ""
 
 
-def _entry(shard: int, n_shards: int, quorum: Quorum, outcome: Outcome[Any]) -> Entry:
+def _entry(shard: int, quorum: Quorum, outcome: Outcome[Any]) -> Entry:
     tally, fault = outcome.tallies.get(shard), quorum.faults.get(shard)
     if tally is None:
         assert fault is not None
@@ -56,8 +55,6 @@ def _entry(shard: int, n_shards: int, quorum: Quorum, outcome: Outcome[Any]) -> 
     status, reason = "ok", _recovery(fault)
     if shard in outcome.rejected:
         status, reason = "rejected", outcome.rejected[shard]
-    elif share > 0.5 and n_shards > 1:
-        status, reason = "rejected", f"{share:.0%} of its rows are outliers; only the rest count"
     return Entry(tally.n_rows, tally.n_missing, tally.n_outliers, share, status, reason)
 
 

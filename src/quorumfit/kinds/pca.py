@@ -7,7 +7,7 @@ import pyarrow as pa
 from scipy.linalg import subspace_angles
 
 from quorumfit.contracts import Block
-from quorumfit.estimators.cloud_summary import component_names
+from quorumfit.estimators.scatter_summary import component_names
 from quorumfit.estimators.summary import Summary
 from quorumfit.kinds.base import ROW_NUMBER, Columns, Measure, floats
 from quorumfit.kinds.scatter import Scatter

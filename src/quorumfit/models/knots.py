@@ -8,7 +8,7 @@ import numpy as np
 
 from quorumfit.contracts import Answers, Block, Floats, Shard
 from quorumfit.models.robust.cut import LOG_EDGES
-from quorumfit.models.robust.spread import _cell_limit as cell_limit
+from quorumfit.models.robust.spread import cell_limit
 from quorumfit.models.sampling import capped
 from quorumfit.models.screens import require, require_finite
 from quorumfit.numerics.quantiles import NORMAL_MAD

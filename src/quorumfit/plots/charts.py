@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from quorumfit.contracts import Floats
-from quorumfit.estimators.cloud_summary import component_names
+from quorumfit.estimators.scatter_summary import component_names
 from quorumfit.estimators.summary import rejected_whole
 from quorumfit.kinds import kind_of
 from quorumfit.kinds.base import ROW_NUMBER, Measure, NothingToPlot

@@ -12,7 +12,7 @@ from quorumfit.models.robust.cut import (
     quantile,
     within,
 )
-from quorumfit.models.robust.spread import _cell_limit as cell_limit
+from quorumfit.models.robust.spread import cell_limit
 from quorumfit.numerics.quantiles import NORMAL_MAD
 
 _MOST_WRONG = 0.5

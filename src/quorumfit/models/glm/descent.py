@@ -18,7 +18,7 @@ from quorumfit.models.glm.problem import Problem
 from quorumfit.models.glm.sites.verdicts import Sites
 from quorumfit.models.glm.sums import Sums
 from quorumfit.models.glm.target import Sizes, Target, Trial
-from quorumfit.models.glm.tuning import Tuner, rows_moved
+from quorumfit.models.glm.tuning import Tuner, rows_cut, rows_moved
 from quorumfit.models.glm.verdicts import MOST_REJECTIONS, judge_labels, judge_residuals
 from quorumfit.models.glm.weighting import LabelWeighting, ResidualWeighting
 from quorumfit.models.robust.residuals import strata_of
@@ -59,7 +59,7 @@ class Descent:
         self._age = np.full(n_shards, np.inf)  # rounds since each shard's last usable reply
         self._n_rejections, self._n_retunings = np.zeros(n_shards), 0
         self.size = self.remaining = np.inf  # of the last step and the next, in standard errors
-        self.wants_information = True
+        self.wants_information, self._has_lost_a_gap = True, False
 
     @property
     def heard(self) -> Flags:
@@ -225,6 +225,12 @@ class Descent:
             new, moved = old, 0.0
         elif moved > 0.05:
             target.anderson.reset()
+        self._has_lost_a_gap |= old.has_collapsed and not new.has_collapsed
+        if self._has_lost_a_gap and target.trial and rows_cut(old, new, table) > 0.5:
+            # The step has fitted the rows that are now cut, and would hide their gap once more.
+            target.move(-target.trial.step)
+            target.trial, moved = None, max(moved, target.size)
+            self.wants_information = True
         self._n_retunings += 1
         self.wants_information |= moved**2 * rank > 0.01 * n_rows
         sketches = [sums.fitted for sums in target.sums.values()]

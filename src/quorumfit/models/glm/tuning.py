@@ -118,6 +118,14 @@ class Tuner:
         return variance, float(np.interp(near_misses, _NEAR_MISSES, _TUNINGS))
 
 
+def rows_cut(old: ResidualWeighting, new: ResidualWeighting, table: Floats) -> float:
+    """Count the rows that counted in full, and that lie past a gap under the new weighting."""
+    if not new.has_collapsed or new.tuning < np.inf:
+        return 0.0
+    counted = old.residuals(table.sum(axis=0)).below(old.cutoff)
+    return counted.n_rows - counted.in_scales(new.variance).below(new.cutoff).n_rows
+
+
 def rows_moved(old: ResidualWeighting, new: ResidualWeighting, table: Floats) -> float:
     """Return by how many rows' worth two weightings differ, on a histogram made under the old."""
     strata = old.strata

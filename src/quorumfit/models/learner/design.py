@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quorumfit.contracts import Block, Floats, Layout
+from quorumfit.contracts import UNSEEN, Block, Floats, Layout
 
 
 @dataclass(frozen=True)
@@ -16,11 +16,14 @@ class Design:
     n_levels: tuple[int, ...]
     classes: NDArray[Any] | None = None  # the labels, for a classifier
     flat_target: bool = True  # False keeps a lone target as a column
+    shares: tuple[Floats, ...] = ()  # of each category's rows, by level
 
     def features(self, numbers: NDArray[Any], codes: NDArray[np.int32]) -> Floats:
         if not self.n_levels:
             return np.asarray(numbers, dtype=np.float64)
         dummies = [codes[:, [j]] == np.arange(1, n) for j, n in enumerate(self.n_levels)]
+        for j in np.flatnonzero((codes == UNSEEN).any(axis=0)):
+            dummies[j] = np.where(codes[:, [j]] == UNSEEN, self.shares[j][1:], dummies[j])
         return np.hstack([numbers, *dummies], dtype=np.float64)
 
     def n_features(self, layout: Layout) -> int:
@@ -38,7 +41,7 @@ class Design:
         rows = some if len(block.rows) == len(block.numbers) else block.rows[some]
         features = self.features(block.numbers[rows], block.codes[rows])
         if self.n_levels:
-            features[(block.codes[rows] < 0).any(axis=1)] = np.nan
+            features[(block.codes[rows] == -1).any(axis=1)] = np.nan
         return features
 
     def rows_and_targets(self, block: Block) -> Floats:

@@ -139,7 +139,12 @@ class LearnerModel:
         counted = zip(audits.shards, audits.values, strict=True)
         tallies = {shard: tally for shard, tally in counted if shard in self._heard}
         fit = LearnerFit(self._fused, self._setting.design, self._distances)
-        return Outcome(fit, tallies, self._rejected, self._notes)
+        rejected = {
+            shard: f"{tally.n_outliers / tally.n_rows:.0%} of its rows are outliers"
+            for shard, tally in tallies.items()
+            if 2 * tally.n_outliers > tally.n_rows and len(self._distances) > 1
+        }
+        return Outcome(fit, tallies, rejected | self._rejected, self._notes)
 
     def _alike(self, proposals: Answers[Estimate]) -> list[int]:
         """Return the positions of the estimates that have the commonest shape."""

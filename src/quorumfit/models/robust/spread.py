@@ -91,7 +91,7 @@ def agreed_limits(
         w * one.cells.astype(np.float64) for w, one in zip(weights, spreads, strict=True)
     )
     weights = weights * n_sampled
-    cells = np.array([_cell_limit(one, weights.sum(), max_outliers) for one in counts])
+    cells = np.array([cell_limit(one, weights.sum(), max_outliers) for one in counts])
     gram = gram / max(gram[0, 0], 1e-300)
     covariance = gram[: design.width] - np.outer(gram[0, : design.width], gram[0])
     axes = np.concatenate([one.axes for one in spreads])
@@ -115,7 +115,8 @@ def agreed_limits(
     return Limits(cells, TAIL, axes, directions, *ellipsoid, np.zeros(len(design)))
 
 
-def _cell_limit(counts: Floats, n_rows: float, max_outliers: float) -> float:
+def cell_limit(counts: Floats, n_rows: float, max_outliers: float) -> float:
+    """Return where a column's honest cells end, from its two histograms, in typical sizes."""
     if (n_varying := counts.sum()) == 0:
         return np.inf
     # Setting honest rows aside does more harm the more they are, so many need the wider gap.

@@ -7,7 +7,7 @@ from scipy.special import chdtri
 
 from quorumfit.contracts import Flags, Floats
 from quorumfit.models.robust.cut import DISTANCES, LOG_EDGES, SIZES, Gap, cumulative, cut, quantile
-from quorumfit.models.robust.spread import _cell_limit
+from quorumfit.models.robust.spread import cell_limit
 from quorumfit.models.scatter.metric import NormalLaw
 
 #: The shares of normal rows that lie outside the core, as in the reweighted MCD, and past a flag.
@@ -159,7 +159,7 @@ def cell_cutoffs(
     In a column that is known to hold wrong cells a narrow gap will do. Also say whether most far
     cells lie within the limits, and so are an honest tail.
     """
-    limits = np.array([_cell_limit(one, n_rows, max_outliers) for one in counts]).clip(1)
+    limits = np.array([cell_limit(one, n_rows, max_outliers) for one in counts]).clip(1)
     for column in np.flatnonzero(are_suspect):
         narrow, _ = cut(counts[column], DISTANCES, 1 - max_outliers)
         limits[column] = min(limits[column], max(narrow, 1))

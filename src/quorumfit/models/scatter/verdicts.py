@@ -171,7 +171,9 @@ def _views(problem: Problem, moments: Moments, weights: Floats, material: Floats
     if (rank := whitener.shape[1]) == 0:
         return []
     points, shapes = along @ whitener, whitener.T @ covariances @ whitener
-    sizes = np.einsum("kii->k", shapes).clip(0) / (np.vdot(whitener, pooled @ whitener) + 1e-100) + 1e-6
+    sizes = (
+        np.einsum("kii->k", shapes).clip(0) / (np.vdot(whitener, pooled @ whitener) + 1e-100) + 1e-6
+    )
     # To first order this is the whitened covariance, but a few far rows cannot blow it up.
     shapes = shapes / sizes[:, None, None] + np.log(sizes)[:, None, None] * np.eye(rank)
     n_left = axes.shape[0] - axes.shape[1]
