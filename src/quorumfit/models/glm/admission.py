@@ -106,9 +106,10 @@ def _row_evidence(
     """Return each far row's share of the scores, variances and counts of `Evidence`."""
     family, weighting, shifts = estimate.family, estimate.weighting, estimate.shifts(far.outward)
     there = judged.rows.take(far.rows)
-    base, doubt = there.moved(-shifts), estimate.margins(chunk, far.rows, far.mean)
-    if estimate.is_numeric:
-        doubt = doubt * _shared_doubt(estimate, chunk, far, np.sign(shifts[0]), doubt)
+    base, doubt = (
+        there.moved(-shifts),
+        estimate.margins(chunk, far.rows, far.mean),
+    )
     if isinstance(family, NoisyLabels):  # Its score is not monotone, so any group would agree.
         base = replace(base, family=label_family(family.n_classes))
     lengths = np.sqrt(np.square(shifts).sum(axis=0))
@@ -146,22 +147,6 @@ def _row_evidence(
         information.reshape(shape),
         np.array([shifts[0] < 0, shifts[0] >= 0, misses > weighting.tolerance + doubt / scales]),
     )
-
-
-def _shared_doubt(
-    estimate: Estimate, chunk: Chunk, far: FarRows, signs: Floats, doubt: Floats
-) -> Floats:
-    """Return the share of each row's doubt that does not cancel over its group.
-
-    An error in the slopes moves all rows of a cluster one way, and scattered rows every way.
-    """
-    n_groups, errors = (
-        far.groups.max() + 1,
-        (chunk.z.take(far.rows, axis=0) - far.mean) @ estimate.slope_errors,
-    )
-    common = sum_by_group(np.ascontiguousarray(errors.T), signs, far.groups, n_groups)
-    totals = np.bincount(far.groups, doubt, n_groups)
-    return (ERRORS * np.linalg.norm(common, axis=0) / np.maximum(totals, 1e-300))[far.groups]
 
 
 def holds_a_class(far_totals: Floats, near_totals: Floats, max_outliers: float) -> Flags:
