@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from sklearn.linear_model import LinearRegression
 
 import quorumfit as qf
 from quorumfit.report import write_predictions
@@ -71,3 +72,9 @@ def test_predictions_from_files_mark_the_row(table, tmp_path):
     written = pd.read_csv(tmp_path / "out.csv")
     assert_averaged(written.prediction.to_numpy())
     assert written.suspect_column.fillna("").tolist() == ["", "", "", "kind", ""]
+
+
+def test_a_fused_learner_gets_the_average_of_the_dummies(table):
+    model = qf.DistributedRobust(LinearRegression()).fit(table, "y")
+    with pytest.warns(qf.QuorumWarning, match="'new'"):
+        assert_averaged(model.predict(NEW))
