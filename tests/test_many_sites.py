@@ -1,5 +1,6 @@
-"""Hundreds of named shards, which the linear models sum in bundles and still judge one by one."""
+"""Hundreds of named shards, which are summed in bundles and still judged one by one."""
 
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
@@ -95,3 +96,55 @@ def test_a_failure_costs_the_sites_that_were_summed_together_and_names_them(flee
     assert 0.2 < failed.mean() < 0.3
     assert_array_equal(model.shards_.rows, np.bincount(site))
     assert_allclose(parameters(model), least_squares(X[~failed[site]], y[~failed[site]]))
+
+
+@pytest.fixture
+def cloud():
+    rng = np.random.default_rng(0)
+    covariance = 0.8 ** np.abs(np.subtract.outer(range(4), range(4)))
+    return rng.multivariate_normal(np.zeros(4), covariance, 36_000), rng.integers(300, size=36_000)
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (lambda X: X + 2, "above the others'"),
+        (lambda X: X * [1, 1, 0, 1], "stays near 0"),
+        (lambda X: X + 20, "100% of its rows are outliers"),
+    ],
+)
+@pytest.mark.parametrize("is_run", [False, True])
+def test_a_scatter_leaves_out_a_large_minority_of_faulty_sites(cloud, fault, words, is_run):
+    X, site = cloud
+    is_faulty = np.arange(300) < 120 if is_run else np.arange(300) % 5 < 2
+    bad = is_faulty[site]
+    X[bad] = fault(X[bad])
+
+    covariance = qf.RobustCovariance().fit(X, shards=site)
+    pca = qf.RobustPCA(2).fit(X, shards=site)
+
+    assert rejected(covariance) == rejected(pca) == np.flatnonzero(is_faulty).tolist()
+    assert covariance.shards_.reason[is_faulty].str.contains(words).all()
+    assert_allclose(covariance.covariance_, np.cov(X[~bad].T), atol=0.01)
+
+
+def test_a_scatter_keeps_sites_that_lack_a_column_or_have_only_zeros_in_a_sparse_one(cloud):
+    X, site = cloud
+    X[site % 10 == 0, 1] = np.nan
+    X[:, 3] = np.abs(X[:, 3]) * (np.arange(len(X)) % 3 == 0) * (site % 10 != 1)
+    X[:100] = np.nan
+
+    model = qf.RobustCovariance().fit(X, shards=site)
+
+    assert rejected(model) == []
+    assert_array_equal(model.shards_.missing, np.bincount(site[:100], minlength=300))
+    assert_array_equal(model.shards_.outliers, np.bincount(site, model.outlier_mask_))
+
+
+def test_a_scatter_of_files_or_dask_names_the_site_and_is_saved(cloud, tmp_path):
+    X, site = cloud
+    table = pd.DataFrame(X + 3 * (site == 7)[:, None], columns=list("abcd")).assign(site=site)
+    table.to_parquet(tmp_path / "t.parquet")
+    for source in (table, tmp_path / "t.parquet", dd.from_pandas(table, npartitions=3)):
+        qf.save(qf.RobustCovariance().fit(source, shards="site"), tmp_path / "model.qf")
+        assert [int(name) for name in rejected(qf.load(tmp_path / "model.qf"))] == [7]

@@ -173,6 +173,7 @@ class Tally:
     n_missing: int  # rows left out for a missing or infinite value
     n_outliers: int
     mask: NDArray[np.uint8] | None = None  # packed outlier flags, only for data in memory
+    by_site: Ints | None = None  # (n_sites, 3): the three counts, in a bundle of several sites
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ class Job(NamedTuple):
     site_effects: bool = False
     formula: str | None = None
     intercept: bool = True
+    is_scatter: bool = False
 
 
 def fit_files(job: Job, reading: Reading, fitting: Fitting, **shown: Any) -> None:
@@ -80,6 +81,8 @@ def _start_reading(job: Job, fitting: Fitting, files: Any) -> Any:
         )
     if job.target_kind != "none":
         request = request._replace(exposure=job.exposure, bundling=bundling(True, job.site_effects))
+    elif job.is_scatter:
+        request = request._replace(bundling=bundling(True, is_linear=False))
     return in_background(open_files, files, request)
 
 

@@ -21,9 +21,10 @@ def pca(
     trim: TrimOption = Trim.auto,
 ) -> None:
     """Find robust principal components."""
-    fit_files(Job(lambda: qf.RobustPCA(components, scale=scale, trim=trim.value)), reading, fitting)
+    job = Job(lambda: qf.RobustPCA(components, scale=scale, trim=trim.value), is_scatter=True)
+    fit_files(job, reading, fitting)
 
 
 def covariance(reading: Reading, fitting: Fitting, trim: TrimOption = Trim.auto) -> None:
     """Estimate a robust centre and covariance matrix."""
-    fit_files(Job(lambda: qf.RobustCovariance(trim=trim.value)), reading, fitting)
+    fit_files(Job(lambda: qf.RobustCovariance(trim=trim.value), is_scatter=True), reading, fitting)

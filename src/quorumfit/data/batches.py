@@ -44,7 +44,7 @@ class Plan:
 
     @property
     def most_groups(self) -> int:
-        return MAX_GROUPS if self.bundling == "never" else MAX_SITES
+        return MAX_GROUPS if self.bundling in ("never", "narrow") else MAX_SITES
 
     @property
     def numbers(self) -> list[Column]:

@@ -18,20 +18,25 @@ from numpy.typing import NDArray
 from quorumfit.contracts import Ints
 from quorumfit.data.sampling import auto_shard_count, sample_positions
 
-#: When a model wants bundles: never, for many sites, or also for sites too small to fit alone.
-Bundling: TypeAlias = Literal["never", "many", "small"]
+#: When a model wants bundles: never; for many sites of narrow rows; for many sites; or also for
+#: sites too small to fit alone.
+Bundling: TypeAlias = Literal["never", "narrow", "many", "small"]
 
 #: Up to this many sites are shards of their own.
 MANY_SITES = 128
+#: A scatter of up to this many columns is summed as a whole matrix, whatever the number of rows.
+_NARROW = 128
 #: A bundle is held whole in memory, with a row of sums for each site.
 _MOST_CELLS, _MOST_SITES = 4_000_000, 4_000
 #: A sample takes so many rows of a site together, since rows are compared within their site.
 _RUN = 32
 
 
-def bundling(refines: bool, has_site_effects: bool) -> Bundling:
-    """Say when a linear model wants bundles. The paper's algorithm needs each shard's own fit."""
-    return "never" if not refines else "small" if has_site_effects else "many"
+def bundling(refines: bool, has_site_effects: bool = False, is_linear: bool = True) -> Bundling:
+    """Say when a model wants bundles. The paper's algorithm needs each shard's own fit."""
+    if not refines:
+        return "never"
+    return "narrow" if not is_linear else "small" if has_site_effects else "many"
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,8 @@ class Bundles:
     ) -> "Bundles | None":
         """Pack the sites, or return None if each is to be a shard."""
         is_small = when == "small" and np.median(n_rows) < 10 * (n_terms + 1)
-        if when == "never" or len(keys) < 2 or not (len(keys) > MANY_SITES or is_small):
+        is_wanted = when != "never" and (when != "narrow" or n_terms <= _NARROW)
+        if not is_wanted or len(keys) < 2 or not (len(keys) > MANY_SITES or is_small):
             return None
         total = int(n_rows.sum())
         needed = total * (n_terms + 6) // _MOST_CELLS, len(keys) // _MOST_SITES

@@ -4,6 +4,8 @@ from functools import partial
 from typing import Any
 
 from quorumfit.contracts import Layout
+from quorumfit.data.bundles import bundling
+from quorumfit.data.encoding import Request
 from quorumfit.data.schema import Schema
 from quorumfit.estimators.streaming import StreamingEstimator
 from quorumfit.models.scatter.findings import degeneracies
@@ -42,6 +44,10 @@ class ScatterEstimator(StreamingEstimator):
     def _check_parameters(self) -> None:
         super()._check_parameters()
         self._require("trim", self.trim in ("auto", "always"), '"auto" or "always"')
+
+    def _request(self, y: Any, sample_weight: Any, shards: Any) -> Request:
+        request = super()._request(y, sample_weight, shards)
+        return request._replace(bundling=bundling(self.refine, is_linear=False))
 
     def _model(self, schema: Schema, layout: Layout, n_shards: int, seed: int) -> ScatterModel:
         if schema.categories:

@@ -46,6 +46,9 @@ def require_tally(tally: Tally, n_rows: int | None, with_mask: bool) -> None:
     total = tally.n_rows + tally.n_missing
     require(n_rows in (None, total), "its counts do not add up to the shard's size")
     require(tally.n_outliers <= tally.n_rows, "it counts more outliers than rows")
+    if (sites := tally.by_site) is not None:
+        adds_up = sites.min() >= 0 and tuple(sites.sum(axis=0).tolist()) == counts
+        require(adds_up and sites.dtype.kind == "i", "its sites do not add up")
     if with_mask:
         mask = tally.mask
         assert mask is not None

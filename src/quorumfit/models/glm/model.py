@@ -194,9 +194,8 @@ class GlmModel:
         if self._settings.refine and not (self._layout.is_dealt or self._settings.site_effects):
             notes += site_findings.variety(descent, fit)
         if is_bundled:
-            return Outcome(
-                fit, tallies, {}, notes, check, site_findings.site_tallies(descent, audits, fit)
-            )
+            sites = site_findings.site_tallies(descent, tallies, fit)
+            return Outcome(fit, tallies, {}, notes, check, sites)
         rejected = self._profiles.reasons(tallies, descent.kept, fit, self._names)
         return Outcome(
             fit, tallies, rejected | site_findings.absurd_levels(descent, fit), notes, check

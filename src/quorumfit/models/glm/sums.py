@@ -17,7 +17,7 @@ from quorumfit.models.glm.sites.sums import SiteAdder, SiteSums
 from quorumfit.models.glm.weighting import ResidualWeighting
 from quorumfit.models.robust.leverage import MOST_EXCESS, FarRows, Limits
 from quorumfit.models.robust.quadratics import RESIDUAL_WEIGHT
-from quorumfit.models.runs import Runs, SiteArrays
+from quorumfit.models.runs import Runs
 from quorumfit.models.screens import (
     require,
     require_finite,
@@ -82,7 +82,6 @@ class Summary:
     weight: float
     n_seen: int
     tally: Tally | None
-    site_counts: Ints | None = None  # those of the tally, for each site of a bundle
 
 
 @dataclass(frozen=True)
@@ -101,7 +100,7 @@ class Summarize:
     rejected: tuple[Ints, ...] = ()  # for each estimate, the sites that bundles are to leave out
 
     def __call__(self, shard: Shard) -> Summary:
-        problem, tallier, by_site = self.problem, Tallier(self.with_mask), SiteArrays()
+        problem, tallier = self.problem, Tallier(self.with_mask)
         adders = [_Adder(self, at) for at in range(len(self.estimates))]
         n_rows, weight, n_seen = 0, 0.0, 0
         for leveled in leveled_chunks(problem, shard, self.estimates, self.limits, self.on_sample):
@@ -116,12 +115,8 @@ class Summarize:
                     flags |= np.isinf(judged.rows.residuals)  # The family cannot have these.
             if self.is_audit:
                 tallier.add(chunk, flags)
-            if self.is_audit and leveled.runs and problem.sampler.layout.bundles:
-                is_complete = chunk.leverage >= 0
-                counts = leveled.runs.sum([is_complete, ~is_complete, flags & is_complete])
-                by_site.add(chunk, counts=counts.T)
         tally, sums = tallier.tally() if self.is_audit else None, [one.total() for one in adders]
-        return Summary(tuple(sums), n_rows, weight, n_seen, tally, by_site.get("counts"))
+        return Summary(tuple(sums), n_rows, weight, n_seen, tally)
 
     def screen(self, answer: Summary, n_rows: int | None) -> None:
         problem = self.problem
@@ -133,11 +128,7 @@ class Summarize:
             self._screen_sums(estimate, sums, answer.weight * (1 + 1e-9))
         if self.is_audit:
             assert answer.tally is not None
-            require_tally(tally := answer.tally, n_rows, self.with_mask)
-            if (counts := answer.site_counts) is not None:
-                totals = [tally.n_rows, tally.n_missing, tally.n_outliers]
-                adds_up = counts.min() >= 0 and counts.sum(axis=0).tolist() == totals
-                require(adds_up and counts.dtype.kind == "i", "its sites do not add up")
+            require_tally(answer.tally, n_rows, self.with_mask)
 
     def _screen_sums(self, estimate: Estimate, sums: Sums, weight: float) -> None:
         size, table = len(estimate.parameters), sums.table

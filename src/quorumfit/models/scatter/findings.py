@@ -27,11 +27,7 @@ def reasons(
 
     `lost` is the share of a shard's rows that do not count at all. More may be `flagged`.
     """
-    describe = partial(_difference, fit, names)
-    found = {
-        shard: describe(*evidence) or "its columns are correlated differently"
-        for shard, evidence in verdicts.rejected.items()
-    }
+    describe, found = partial(_difference, fit, names), differences(fit, names, verdicts)
     usual = weighted_median(proposals.variances, proposals.weights)
     places = {shard: j for j, shard in enumerate(proposals.shards.tolist())}
     for shard, share in lost.items():
@@ -40,13 +36,24 @@ def reasons(
             if j is not None:
                 own = proposals.centers[j], proposals.variances[j]
                 how = describe(*own, usual, proposals.n_sampled[j] / 2)
-            rest = "" if shard in found or share == 1 else "only the rest count"
-            parts = f"{share:.0%} of its rows are outliers", how, rest
-            found[shard] = "; ".join(filter(None, parts))
+            found[shard] = mostly_outliers(share, how, shard in found)
         elif j is not None and flagged.get(shard, 0) > 0.98 and proposals.far[j, :-1].max() > 0.9:
             name = names[int(proposals.far[j, :-1].argmax())]
             found.setdefault(shard, f"its {name} is wrong throughout; only its other cells count")
     return found
+
+
+def differences(fit: ScatterFit, names: Sequence[Hashable], verdicts: Verdicts) -> dict[int, str]:
+    """Say how each shard that the test rejected differs."""
+    return {
+        shard: _difference(fit, names, *evidence) or "its columns are correlated differently"
+        for shard, evidence in verdicts.rejected.items()
+    }
+
+
+def mostly_outliers(share: float, how: str, is_left_out: bool) -> str:
+    rest = "" if is_left_out or share == 1 else "only the rest count"
+    return "; ".join(filter(None, [f"{share:.0%} of its rows are outliers", how, rest]))
 
 
 def _difference(

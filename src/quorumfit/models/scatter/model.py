@@ -9,11 +9,13 @@ import numpy as np
 from quorumfit.contracts import Answers, Check, Layout, Outcome, QuorumError, Tally
 from quorumfit.models.gaps import GappedSampler, GappedSurvey
 from quorumfit.models.sampling import credited
+from quorumfit.models.scatter.bundles import BundledSites
 from quorumfit.models.scatter.findings import CROWD, degeneracies, reasons
 from quorumfit.models.scatter.fit import ScatterFit
 from quorumfit.models.scatter.problem import Problem, Settings
 from quorumfit.models.scatter.proposals import Proposal, Proposals, Propose
 from quorumfit.models.scatter.refinement import Refinement
+from quorumfit.models.scatter.sites import Stack
 from quorumfit.models.scatter.sums import Audit, Summarize, Sums
 from quorumfit.models.scatter.verdicts import Verdicts
 from quorumfit.models.scatter.vote import Vote
@@ -58,17 +60,22 @@ class ScatterModel:
 
     def elect(self, ballots: Answers[Any]) -> Summarize:
         if self._n_shards == 1:
-            return self.refine(ballots) or self._refinement.question
+            return self.refine(ballots) or self._question()
         self._standing = self._vote.ranked(self._standing, ballots, self._proposals.n_sampled.sum())
         return self._start()
 
     def refine(self, summaries: Answers[Sums]) -> Summarize | None:
-        if not (weights := credited(summaries)).any():
+        question, weights = self._refinement.question, credited(summaries)
+        if question.is_by_site and self._sites.update(question, summaries):
+            self._verdicts = Verdicts(self._problem)
+            return self._question()  # The same again, but without the sites that are now out.
+        weights = weights * ~np.isin(summaries.shards, self._sites.whole_shards)
+        if not weights.any():
             raise QuorumError("No shard that holds a usable row sent its sums. Fit again.")
-        weights = weights * self._verdicts.update(self._refinement.question, summaries, weights)
+        stack = Stack.of_shards(summaries.values, weights)
+        weights = weights * self._verdicts.update(question, summaries.shards, stack)
         parts = [summaries.values[j] for j in np.flatnonzero(weights)]
-        goes_on = self._refinement.advance(parts, weights[weights > 0])
-        return self._refinement.question if goes_on else None
+        return self._question() if self._refinement.advance(parts, weights[weights > 0]) else None
 
     def audit(self, with_mask: bool) -> Audit:
         if self._settings.refine:
@@ -94,6 +101,10 @@ class ScatterModel:
             self._share = float(np.average(own, weights=proposals.weights))
             is_finite = bool(np.isfinite(fit.estimate.eigenvalues).all())
             check = Check(is_finite, self._share, settings.max_outliers, r_squared=1.0)
+        if self._sampler.layout.bundles:
+            fills = self._refinement.fills_far_cells
+            sites = self._sites.tallies(fit, self._names, tallies, self._verdicts, fills)
+            return Outcome(fit, tallies, {}, notes, check, sites)
         may_show = (proposals.n_sampled >= 2 * CROWD) & proposals.variances.any(axis=1)
         centers = fit.in_user_units(proposals.centers[may_show])
         fit = replace(fit, shard_positions=proposals.shards[may_show], shard_centers=centers)
@@ -103,7 +114,7 @@ class ScatterModel:
     def resume(self) -> Summarize | None:
         """Widen the cutoffs if they flag more rows than the user allows."""
         is_too_strict = 0 < self._settings.max_outliers < min(self._share - 1e-9, 0.5)
-        return self._refinement.question if is_too_strict and self._refinement.widen() else None
+        return self._question() if is_too_strict and self._refinement.widen() else None
 
     def start_anew(self) -> Summarize | None:
         return self._start() if self._standing else None
@@ -112,4 +123,9 @@ class ScatterModel:
         start = self._proposals.start(self._standing.pop(0))
         self._refinement = Refinement(self._problem, self._sampler, start)
         self._verdicts = Verdicts(self._problem)
-        return self._refinement.question
+        self._sites = BundledSites(self._problem, self._sampler.layout.bundles)
+        return self._question()
+
+    def _question(self) -> Summarize:
+        sites = self._sites
+        return replace(self._refinement.question, left_out=sites.left_out, tied=sites.tied)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from quorumfit.contracts import Floats, Shard, Tally
+from quorumfit.contracts import Flags, Floats, Ints, Shard, Tally
 from quorumfit.models.design import mirror
 from quorumfit.models.frame import Chunk, Frame
 from quorumfit.models.robust.cut import N_BINS, histogram
@@ -14,6 +14,7 @@ from quorumfit.models.sampling import Sampler
 from quorumfit.models.scatter.cutoffs import binned_sizes
 from quorumfit.models.scatter.gate import CLIPPED, Gate
 from quorumfit.models.scatter.metric import NormalLaw
+from quorumfit.models.scatter.sites import SiteAdder, Stack
 from quorumfit.models.screens import require, require_finite, require_gram, require_tally
 from quorumfit.models.tally import Tallier
 from quorumfit.numerics.histograms import count_cells
@@ -37,6 +38,7 @@ class Sums:
     tails: Floats  # a histogram of each distance, and of the first two where the other lets through
     cells: Floats  # (n_columns, 2, N_BINS), if asked for
     density: Any = 0.0  # usable weight per row held
+    sites: Stack | None = None  # from all of a bundle's rows
 
     @property
     def kept(self) -> float:
@@ -46,7 +48,7 @@ class Sums:
     def pooled(cls, parts: Sequence["Sums"], weights: Floats) -> "Sums":
         if len(parts) == 1:
             return parts[0]
-        fields = zip(*(vars(part).values() for part in parts), strict=True)
+        fields = zip(*([*vars(part).values()][:-1] for part in parts), strict=True)
         return cls(*(np.tensordot(weights / weights.sum(), field, 1) for field in fields))
 
 
@@ -71,14 +73,22 @@ class Summarize:
     cell_trim: float | None  # as in `Gate.complete`
     powers: Floats | None
     cell_units: Floats | None  # in which to count the cells, if they are wanted
+    left_out: Any = ()  # the sites that a bundle describes, but does not sum with the rest
+    tied: Any = ()  # the columns in which it counts each site's ties
+
+    @property
+    def is_by_site(self) -> bool:
+        return self.powers is None and bool(self.sampler.layout.bundles)
 
     def __call__(self, shard: Shard) -> Sums:
         arrays = [np.zeros(shape) for shape in self._shapes]
         sums, total, n_rows = Sums(*arrays), 0.0, 0
         if self.powers is None:
+            sites = SiteAdder(self.tied) if self.is_by_site else None
             for chunk in self.frame.chunks(shard):
-                self._add(chunk, sums)
+                self._add(chunk, sums, sites)
                 total, n_rows = total + float(chunk.weights.sum()), n_rows + len(chunk.z)
+            sums.sites = sites and sites.total()
             sums.density = total / max(n_rows, 1)
         else:
             sample, sums.density = self.sampler.draw(shard, self.frame)
@@ -91,7 +101,7 @@ class Summarize:
             array /= total or 1.0
         return sums
 
-    def _add(self, chunk: Chunk, sums: Sums) -> None:
+    def _add(self, chunk: Chunk, sums: Sums, sites: SiteAdder | None = None) -> None:
         gate, law, probe, z = self.gate, self.law, self.probe, chunk.z
         if self.cell_units is not None:
             cells = np.nan_to_num(z[:, 1:]) / self.cell_units
@@ -101,6 +111,11 @@ class Summarize:
         ratios = np.minimum(distances, 2 * gate.cutoffs[:, None])
         ratios /= gate.cutoffs[:, None]
         weights = chunk.weights * (are_judged & (ratios.max(axis=0) <= 1))
+        if sites:
+            sites.add(chunk, weights, ratios, self._lacking(z, rows, gaps))
+        if sites and chunk.sites is not None and len(self.left_out):
+            are_out = np.isin(chunk.sites, self.left_out)
+            weights[are_out] = chunk.weights[are_out] = 0
         sums.distances += ratios @ weights, np.square(ratios) @ weights
         if probe is None:
             add_gram(z, chunk.codes, _NO_LEVELS, weights, 1.0, sums.moments)
@@ -118,6 +133,14 @@ class Summarize:
             if law.n_parts > 1:
                 sizes = np.vstack([sizes, sizes[:2] * (ratios[1::-1] <= 1)])
             sums.tails += [histogram(row) for row in sizes]
+
+    def _lacking(self, z: Floats, rows: Ints, gaps: Flags) -> Floats | None:
+        """Return about what each cell's square lacks for having been filled."""
+        if len(rows) == 0:
+            return None
+        sums, lacking = self.gate.estimate.fill(z[rows, 1:], gaps, np.ones(len(rows))), 0 * z[:, 1:]
+        lacking[rows] = gaps * (sums.diagonal() / gaps.sum(axis=0).clip(1))
+        return lacking
 
     def _correct(self, correction: Floats, sums: Sums) -> None:
         """Add what the products of the filled cells lack: a matrix, or only its diagonal."""
@@ -140,6 +163,10 @@ class Summarize:
         self.sampler.screen(answer.density)
         for array, shape in zip(vars(answer).values(), self._shapes, strict=False):
             require_finite(array, shape, "sum")
+        require((answer.sites is not None) == self.is_by_site, "it is incomplete")
+        if answer.sites:
+            sizes = len(answer.squares), len(self.gate.cutoffs), len(self.tied)
+            answer.sites.screen(*sizes, _LARGEST_SQUARE)
         moments, squares = answer.moments, answer.squares
         shares = np.concatenate([moments[0, :1], answer.filled, *answer.distances])
         require(0 <= shares.min() <= shares.max() <= _SLACK, "its shares do not add up")

@@ -4,15 +4,17 @@ Most faults strike one column, and a test of just that is the more powerful. So 
 and spreads are compared first, and then the whitened means and covariances, by the shared test.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from quorumfit.contracts import Answers, Flags, Floats
+from quorumfit.contracts import Flags, Floats, Ints
 from quorumfit.models.robust.means import Means
 from quorumfit.models.robust.views import View, agreeing
 from quorumfit.models.scatter.problem import Problem
-from quorumfit.models.scatter.sums import Summarize, Sums, centered
+from quorumfit.models.scatter.sites import Stack
+from quorumfit.models.scatter.sums import Summarize, centered
 from quorumfit.numerics.quantiles import weighted_median
 
 #: The offsets that matter among sites that hardly differ, in whitened means and covariances.
@@ -46,12 +48,12 @@ class Moments(NamedTuple):
     kurtoses: Floats  # Mardia's, as multiples of the normal's
 
     @classmethod
-    def of(cls, question: Summarize, parts: list[Sums], counts: Floats) -> "Moments":
+    def of(cls, question: Summarize, stack: Stack, heard: Ints, counts: Floats) -> "Moments":
         """`counts` are of the rows that were summed, kept or not."""
         axes, dofs = question.gate.estimate.axes, question.law.dofs
-        moments = np.array([one.moments for one in parts])
-        means, products, variances = centered(moments, np.array([one.squares for one in parts]))
-        kept, (first, second) = moments[:, :1, 0], np.stack([p.distances for p in parts], axis=1)
+        moments = stack.moments[heard]
+        means, products, variances = centered(moments, stack.squares[heard])
+        kept, (first, second) = moments[:, :1, 0], stack.distances[heard].swapaxes(0, 1)
         kurtoses = (kept * second / (first**2 + 1e-200) * dofs / (dofs + 2)).max(axis=1)
         counts = counts * kept[:, 0]
         unbiased = (counts / np.maximum(counts - 1, 1)).clip(1)[:, None]
@@ -61,37 +63,37 @@ class Moments(NamedTuple):
 
 
 class Verdicts:
-    """Which shards are rejected, from round to round."""
+    """Which shards, or sites of bundles, are rejected from round to round."""
 
     def __init__(self, problem: Problem) -> None:
-        self._problem = problem
+        self.problem = problem
         self.lost: dict[int, float] = {}  # the share of each one's weight that was not kept
         #: For each rejected shard: its means, its variances, the others', and its rows.
         self.rejected: dict[int, tuple[Floats, Floats, Floats, float]] = {}
 
-    def update(self, question: Summarize, answers: Answers[Sums], weights: Floats) -> Flags:
+    def update(self, question: Summarize, shards: Sequence[int], stack: Stack) -> Flags:
         """Return the shards that stay. One that kept no row still adds to the histograms."""
-        kept, is_whole = np.array([one.kept for one in answers.values]), question.powers is None
+        kept, weights, is_whole = stack.moments[:, 0, 0], stack.weights, question.powers is None
         if is_whole:
-            self.lost.update(zip(answers.shards, (1 - kept) * (weights > 0), strict=True))
+            self.lost.update(zip(shards, (1 - kept) * (weights > 0), strict=True))
         elif self.lost:  # The samples cannot overrule what all rows have shown.
-            return np.array([shard not in self.rejected for shard in answers.shards])
+            return np.array([shard not in self.rejected for shard in shards])
         heard, before, self.rejected = np.flatnonzero(weights * kept), self.rejected, {}
-        if not may_judge(self._problem, len(heard)):
+        if not may_judge(self.problem, len(heard)):
             return weights >= 0
-        counts = weights[heard] / self._problem.row_weight
+        counts = weights[heard] / self.problem.row_weight
         counts = counts if is_whole else counts.clip(max=question.sampler.size)
-        moments = Moments.of(question, [answers.values[j] for j in heard], counts)
+        moments = Moments.of(question, stack, heard, counts)
         # Once a shard is out, the gate cuts its rows down to those that look like the others'.
         is_cut = kept < 0.9 * weighted_median(kept[heard], weights[heard])
-        stay = ~(still_out := is_cut & [shard in before for shard in answers.shards])
-        stay[heard] = judge(self._problem, moments, (weights * kept)[heard], stay[heard], is_whole)
+        stay = ~(still_out := is_cut & [shard in before for shard in shards])
+        stay[heard] = judge(self.problem, moments, (weights * kept)[heard], stay[heard], is_whole)
         # A tight minority passes any gate whole, and must not outvote the others by that.
         if stay.all() or 2 * (weights @ stay) <= weights.sum():
             return weights >= 0
         usual = weighted_median(moments.variances, moments.counts * stay[heard] + 1e-300)
         for j in np.flatnonzero(~stay):
-            shard, at = answers.shards[j], heard.searchsorted(j)
+            shard, at = shards[j], heard.searchsorted(j)
             self.rejected[shard] = (
                 before[shard]
                 if still_out[j]

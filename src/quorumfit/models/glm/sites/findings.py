@@ -1,18 +1,19 @@
 """Puts into words how sites differ: each rejected one, and the honest ones among themselves."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from scipy.special import chdtri
 
-from quorumfit.contracts import Answers, Floats, SiteTallies
+from quorumfit.contracts import Floats, SiteTallies, Tally
 from quorumfit.models.glm.descent import Descent
 from quorumfit.models.glm.findings import OTHER_COEFFICIENTS, mostly_outliers, shift_in_words
 from quorumfit.models.glm.fit import GlmFit
-from quorumfit.models.glm.sums import Summary
 from quorumfit.models.glm.tweedie import Tweedie
 from quorumfit.models.robust.homogeneity import FALSE_ALARM
 from quorumfit.models.robust.shrinkage import Population
+from quorumfit.models.tally import SUMMED_TOGETHER, site_counts
 
 #: Sites differ enough to mention once that makes the variance of a mean this many times as large,
 #: and they differ by this many scales of the noise, which is 1% of its variance.
@@ -28,17 +29,12 @@ def absurd_levels(descent: Descent, fit: GlmFit) -> dict[int, str]:
     return reasons
 
 
-def site_tallies(descent: Descent, audits: Answers[Summary], fit: GlmFit) -> SiteTallies:
+def site_tallies(descent: Descent, tallies: Mapping[int, Tally], fit: GlmFit) -> SiteTallies:
     """Count each bundled site's rows, and give the reason for each one that was rejected."""
     sites, unit = descent.sites, fit.predictors[0].unit
-    counts = np.zeros((len(sites.kept), 3), np.intp)
-    for shard, audit in zip(audits.shards, audits.values, strict=True):
-        own = counts[sites.edges[shard] : sites.edges[shard + 1]]
-        if audit.site_counts is not None and audit.site_counts.shape == own.shape:
-            own[:] = audit.site_counts
+    counts = site_counts(edges := sites.edges.tolist(), tallies)
     reasons = dict.fromkeys(
-        np.flatnonzero(~sites.of_shards(descent.kept)).tolist(),
-        "it is summed together with other sites, and those sums disagree with the rest",
+        np.flatnonzero(~sites.of_shards(descent.kept)).tolist(), SUMMED_TOGETHER
     )
     moments = sites.gathered(descent.targets[0], "moments")
     for site in np.flatnonzero(~sites.kept).tolist():
@@ -46,7 +42,7 @@ def site_tallies(descent: Descent, audits: Answers[Summary], fit: GlmFit) -> Sit
         reasons[site] = _how(moments[site, 0], fit, unit) if is_simple else OTHER_COEFFICIENTS
     for site in np.flatnonzero(2 * counts[:, 2] > counts[:, 0]).tolist():
         reasons[site] = mostly_outliers(counts[site, 2], counts[site, 0])
-    return SiteTallies(sites.edges.tolist(), counts, reasons | absurd_levels(descent, fit))
+    return SiteTallies(edges, counts, reasons | absurd_levels(descent, fit))
 
 
 def _how(moments: Floats, fit: GlmFit, unit: float) -> str:
