@@ -146,3 +146,13 @@ def test_a_summary_prints_in_an_ascii_locale(tmp_path):
     shown = subprocess.run(command, capture_output=True, env=plain, check=True).stdout
     assert b"hohe" in shown
     assert b"\\u6c34" in shown
+
+
+def test_only_the_fit_that_compiles_says_why_it_waits(tmp_path):
+    program = "import quorumfit as qf; qf.RobustRegression().fit([[0], [1], [3], [4]], range(4))"
+    cold = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    said = [
+        subprocess.run([sys.executable, "-c", program], capture_output=True, env=cold, check=True)
+        for _ in range(2)
+    ]
+    assert [one.stderr.count(b"compiling") for one in said] == [1, 0]

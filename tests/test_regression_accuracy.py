@@ -54,6 +54,13 @@ def test_clean_data_costs_almost_no_efficiency():
     assert error_ratio(cases, fit) <= 1.05
 
 
+def test_a_small_wide_table_does_not_fit_its_gross_errors_on_any_seed():
+    for seed in range(40):
+        X, y = line(130, np.ones(10), seed)
+        y[:26] += 20
+        assert qf.RobustRegression().fit(X, y).outlier_mask_[:26].all()
+
+
 def test_far_rows_that_fit_count():
     def log_normal(seed):
         case = datasets.regression(30_000, 10, 15, 0.0, seed=seed)

@@ -293,3 +293,11 @@ def test_as_many_rows_as_coefficients_are_enough_and_a_penalty_needs_fewer():
             fit(table[:5], y[:5], fit_intercept=fit_intercept)
     X, y = line(20, np.ones(100))
     assert_allclose(fit(X, y, alpha=3, max_outliers=0).coef_, Ridge(3).fit(X, y).coef_, atol=1e-6)
+
+
+@pytest.mark.parametrize("gaps", [np.arange(600) % 4 == 0, np.arange(600) < 60])
+def test_losing_many_rows_or_a_whole_shard_to_gaps_points_to_the_cleaner(gaps):
+    X, y = line(600)
+    X[gaps, 0] = np.nan
+    model = qf.RobustRegression().fit(X, y, shards=np.arange(600) // 60)
+    assert any("CellCleaner" in note for note in model.notes_)
