@@ -12,7 +12,7 @@ def compare_speed(tables: Iterable[Table]) -> None:
     """Sum the times over the tables on which lmrob finishes."""
     times = []
     for table in tables:
-        arrays = {"X": table.design, "y": table.y.to_numpy()}
+        arrays = {"X": table.design, "y": table.y}
         theirs = run_r(["robustbase"], "lmrob(y ~ X)", arrays, repeats=1, memory_gb=4)
         if not theirs.failure:
             with warnings.catch_warnings(action="ignore"):

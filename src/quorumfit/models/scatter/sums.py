@@ -38,7 +38,7 @@ class Sums:
     tails: Floats  # a histogram of each distance, and of the first two where the other lets through
     cells: Floats  # (n_columns, 2, N_BINS), if asked for
     density: Any = 0.0  # usable weight per row held
-    sites: Stack | None = None  # from all of a bundle's rows
+    sites: Any = None  # a `Stack`, from all of a bundle's rows
 
     @property
     def kept(self) -> float:

@@ -92,7 +92,7 @@ class Verdicts:
         if stay.all() or 2 * (weights @ stay) <= weights.sum():
             return weights >= 0
         usual = weighted_median(moments.variances, moments.counts * stay[heard] + 1e-300)
-        for j in np.flatnonzero(~stay):
+        for j in np.flatnonzero(~stay).tolist():
             shard, at = shards[j], heard.searchsorted(j)
             self.rejected[shard] = (
                 before[shard]
