@@ -230,3 +230,13 @@ def test_algorithm_1_fuses_projectors_and_survives_bad_shards(n_columns):
     assert error_ratio(median, case) < 1.2
     assert median.explained_variance_ == pytest.approx([10] * 3, rel=0.15)
     assert mean.explained_variance_.max() < 8.5  # The average is dragged towards the decoys.
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_little_skew_does_not_let_in_a_far_cluster(seed):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(20_000, 12))
+    X[:, 1::3] = (rng.standard_gamma(9, (20_000, 4)) - 9) / 3
+    X[:1_000], X[1_000:3_000] = 0.3 * X[:1_000] + 2.8, 4 * X[1_000:3_000]
+    X[:, :2] *= 4
+    assert qf.RobustPCA(2).fit(X).outlier_mask_[:1_000].all()
