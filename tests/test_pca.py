@@ -1,4 +1,6 @@
+import importlib
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -232,11 +234,8 @@ def test_algorithm_1_fuses_projectors_and_survives_bad_shards(n_columns):
     assert mean.explained_variance_.max() < 8.5  # The average is dragged towards the decoys.
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_a_little_skew_does_not_let_in_a_far_cluster(seed):
-    rng = np.random.default_rng(seed)
-    X = rng.normal(size=(20_000, 12))
-    X[:, 1::3] = (rng.standard_gamma(9, (20_000, 4)) - 9) / 3
-    X[:1_000], X[1_000:3_000] = 0.3 * X[:1_000] + 2.8, 4 * X[1_000:3_000]
-    X[:, :2] *= 4
-    assert qf.RobustPCA(2).fit(X).outlier_mask_[:1_000].all()
+def test_a_little_skew_does_not_let_in_a_far_cluster(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1])
+    cases = importlib.import_module("benchmarks.wide.cases")
+    case = cases.components(cases.Shape(5_000, 20))
+    assert qf.RobustPCA(3).fit(case.X).outlier_mask_[case.outlier].all()

@@ -42,7 +42,7 @@ def parse_arguments():
     add("--shapes", nargs="+", type=Shape.parse, metavar="ROWSxFEATURES[xLEVELS]")
     add("--fresh", action="store_true", help="forget all kept results")
     add("--results", type=Path, default=HERE / "results.json", metavar="FILE")
-    add("--plot", type=Path, default=HERE.parents[1] / "docs/images/speed.png", metavar="FILE")
+    add("--plot", type=Path, default=HERE / "speed.png", metavar="FILE")
     return parser.parse_args()
 
 

@@ -14,7 +14,7 @@ from quorumfit.models.sampling import Sampler
 from quorumfit.models.scatter.cutoffs import binned_sizes
 from quorumfit.models.scatter.gate import CLIPPED, Gate
 from quorumfit.models.scatter.metric import NormalLaw
-from quorumfit.models.scatter.sites import SiteAdder, Stack
+from quorumfit.models.scatter.sites import SiteAdder
 from quorumfit.models.screens import require, require_finite, require_gram, require_tally
 from quorumfit.models.tally import Tallier
 from quorumfit.numerics.histograms import count_cells
