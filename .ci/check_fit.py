@@ -21,7 +21,7 @@ assert_allclose([fit["intercept"], *fit["coefficients"].values()], [1, 2, -3], a
 assert 4_000 <= len(pd.read_csv("flagged.csv")) <= 4_050
 
 subprocess.check_call(["quorumfit", "predict", "model.qf", "rows.csv", "--output", "new.csv"])
-assert_allclose(pd.read_csv("new.csv").iloc[:, -1], truth, atol=0.02)
+assert_allclose(pd.read_csv("new.csv").prediction, truth, atol=0.02)
 
 covariance = json.loads(subprocess.check_output(["quorumfit", "covariance", "rows.csv", "--json"]))
 assert_allclose(covariance["location"], [0, 0, 1], atol=0.15)
