@@ -3,13 +3,14 @@
 import sys
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 from typer import Option
 
 import quorumfit as qf
-from quorumfit.cli.fitting import check_fit_outputs, write_fit_outputs
+from quorumfit.cli.fitting import check_fit_outputs, write_and_print
 from quorumfit.cli.options import Fitting, Reading, names
 from quorumfit.cli.wording import in_options
 
@@ -62,9 +63,7 @@ def clean(
 
 
 def _fit_and_write(fitting: Fitting, output: str, files: Any, keep_gaps: bool) -> None:
-    from quorumfit.cli.records import as_json
-    from quorumfit.cli.terminal import print_fit, showing_notes, showing_progress
-    from quorumfit.data.strays import StrayWarning
+    from quorumfit.cli.terminal import showing_progress
     from quorumfit.engines.connect import connect
     from quorumfit.kinds.words import listed
     from quorumfit.plots.rows import lost_shards
@@ -78,15 +77,8 @@ def _fit_and_write(fitting: Fitting, output: str, files: Any, keep_gaps: bool) -
         p for p, label in zip(files.paths, files.labels, strict=True) if label not in lost
     ]
     whole.labels = [label for label in files.labels if label not in lost]
-    try:
-        with showing_notes(but=StrayWarning):  # The fit has told of those.
-            _write_copies(cleaner, output, whole, keep_gaps)
-            write_fit_outputs(cleaner, summary, fitting, files)
-    finally:
-        if fitting.as_json:
-            print(as_json(cleaner, summary))
-        else:
-            print_fit(cleaner, summary)
+    copying = partial(_write_copies, cleaner, output, whole, keep_gaps)
+    write_and_print(cleaner, summary, fitting, files, copying)
     if skipped := [label for label in files.labels if label in lost]:
         raise ValueError(f"There is no copy of {listed(skipped)}, which could not be read.")
 

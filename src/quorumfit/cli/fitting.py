@@ -39,9 +39,7 @@ def fit_files(job: Job, reading: Reading, fitting: Fitting, **shown: Any) -> Non
     with _short_turns():
         model = job.make_model()
 
-    from quorumfit.cli.records import as_json
-    from quorumfit.cli.terminal import print_fit, showing_notes, showing_progress
-    from quorumfit.data.strays import StrayWarning
+    from quorumfit.cli.terminal import showing_progress
     from quorumfit.engines.connect import connect
 
     with connect(fitting.scheduler, fitting.workers) as engine:
@@ -55,15 +53,28 @@ def fit_files(job: Job, reading: Reading, fitting: Fitting, **shown: Any) -> Non
             model.fit(source, job.target, **({"exposure": job.exposure} if job.exposure else {}))
         model.notes_ = [in_options(note) for note in model.notes_]
         summary = model.summary(**shown)
-        # Neither a closed pipe nor a full disk should cost the other half of the result.
-        try:
-            with showing_notes(but=StrayWarning):  # The fit has told of those.
-                write_fit_outputs(model, summary, fitting, files)
-        finally:
-            if fitting.as_json:
-                print(as_json(model, summary))
-            else:
-                print_fit(model, summary)
+        write_and_print(model, summary, fitting, files)
+
+
+def write_and_print(
+    model: Any, summary: Any, fitting: Fitting, files: Any, first: Callable[[], None] | None = None
+) -> None:
+    """Write the outputs, after any that `first` writes, and print the fit."""
+    from quorumfit.cli.records import as_json
+    from quorumfit.cli.terminal import print_fit, showing_notes
+    from quorumfit.data.strays import StrayWarning
+
+    # Neither a closed pipe nor a full disk should cost the other half of the result.
+    try:
+        with showing_notes(but=StrayWarning):  # The fit has told of those.
+            if first:
+                first()
+            _write_outputs(model, summary, fitting, files)
+    finally:
+        if fitting.as_json:
+            print(as_json(model, summary))
+        else:
+            print_fit(model, summary)
 
 
 def _start_reading(job: Job, fitting: Fitting, files: Any) -> Any:
@@ -106,7 +117,7 @@ def check_fit_outputs(fitting: Fitting, files: Any) -> None:
         is_parquet(fitting.flagged)
 
 
-def write_fit_outputs(model: Any, summary: Any, fitting: Fitting, files: Any) -> None:
+def _write_outputs(model: Any, summary: Any, fitting: Fitting, files: Any) -> None:
     from quorumfit.cli.terminal import printable
 
     def tell(what: str, path: str) -> None:
