@@ -23,8 +23,8 @@ _CONCENTRATED, _CONCENTRATED_GAP = 1.3, Gap(6, 0.1)
 _WIDTH = 0.45
 #: Beyond chance, a normal core may have this much skewness a dimension, and this error in the
 #: distribution function of its distances. Half as much lets far clusters into nearly normal data,
-#: and twice the skew doubles the false flags on the benchmarks' real tables.
-_SKEW, _MISFIT = 0.1, 0.03
+#: and three times the skew doubles the false flags on the benchmarks' real tables.
+_SKEW, _MISFIT = 0.07, 0.03
 #: Rows that crowd a cutoff may add this much to a variance before the fit draws back from them.
 _DRAG = 0.05
 #: The squared distance by which the medians move when 30% of the rows lie to one side.
