@@ -9,6 +9,8 @@ from quorumfit.models.design import Design
 from quorumfit.models.frame import Chunk
 from quorumfit.numerics import by_site
 
+#: A site of fewer rows is judged row by row, or an honest tail would be trimmed site by site.
+FEWEST_ROWS = 10
 _NEAR = 2.5  # scales of the noise
 
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from quorumfit.contracts import Answers, Ints, SiteTallies, Tally
-from quorumfit.models.scatter.findings import CROWD, differences, mostly_outliers
+from quorumfit.models.runs import FEWEST_ROWS
+from quorumfit.models.scatter.findings import differences, mostly_outliers
 from quorumfit.models.scatter.fit import ScatterFit
 from quorumfit.models.scatter.problem import Problem
 from quorumfit.models.scatter.sites import Stack
@@ -20,9 +21,12 @@ class BundledSites:
 
     def __init__(self, problem: Problem, edges: Sequence[int]) -> None:
         self._verdicts, self._edges = Verdicts(problem), np.array(edges, np.intp)
-        self._least_weight, self._is_repeat = CROWD * problem.row_weight, False
-        self.left_out: Ints = np.empty(0, np.intp)
+        self._least_weight, self._is_repeat = FEWEST_ROWS * problem.row_weight, False
         self.tied = np.flatnonzero(problem.ties)
+
+    @property
+    def left_out(self) -> Ints:
+        return np.array(sorted(self._verdicts.rejected), np.intp)
 
     @property
     def whole_shards(self) -> Ints:
@@ -46,7 +50,6 @@ class BundledSites:
         if not stacks:
             return False
         stack, before = Stack.joined(stacks), self.left_out
-        # A site of fewer rows is judged row by row, or an honest tail would be cut site by site.
         weights = stack.weights * (stack.weights >= self._least_weight)
         # A bundle's sketch cannot show whether a column's ties come from a few stuck sites.
         problem, n_ties = self._verdicts.problem, stack.n_ties[weights > 0]
@@ -54,7 +57,6 @@ class BundledSites:
         continuous[self.tied] = 2 * (n_ties == 0).sum(axis=0) > len(n_ties)
         self._verdicts.problem = replace(problem, continuous=continuous)
         self._verdicts.update(question, sites, replace(stack, weights=weights))
-        self.left_out = np.array(sorted(self._verdicts.rejected), np.intp)
         self._is_repeat = not np.array_equal(before, self.left_out)
         return self._is_repeat
 

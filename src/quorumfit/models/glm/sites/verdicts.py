@@ -18,9 +18,7 @@ from quorumfit.models.glm.verdicts import (
 )
 from quorumfit.models.robust.quadratics import Quadratics
 from quorumfit.models.robust.shrinkage import Population
-
-#: A site of fewer rows is judged row by row, or an honest tail would be trimmed site by site.
-_FEWEST_ROWS = 10
+from quorumfit.models.runs import FEWEST_ROWS
 
 
 class Sites:
@@ -59,7 +57,7 @@ class Sites:
         n_rows, before, kept = weights[:, 0], self.kept, np.ones(len(self.kept), dtype=bool)
         if self._problem.settings.site_effects:
             self.absurd = np.any([self._absurd(one, weights[:, 2]) for one in targets], axis=0)
-        is_tested = (n_rows >= _FEWEST_ROWS) & ~self.absurd
+        is_tested = (n_rows >= FEWEST_ROWS) & ~self.absurd
         if self._problem.n_moments and np.count_nonzero(is_tested) > 1:
             moments = np.hstack([self.gathered(one, "moments")[is_tested] for one in targets])
             kept[is_tested] = self._agreeing(
