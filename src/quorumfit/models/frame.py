@@ -13,7 +13,9 @@ from quorumfit.numerics.standardize import gather_sides, standardize
 
 #: A chunk of this many cells stays in the cache between the kernels that use it. With fewer, the
 #: calls are so short that threads spend their time handing over the interpreter's lock.
-CHUNK_CELLS = 300_000
+CHUNK_CELLS = 900_000
+#: A pass keeps about so many vectors beside a chunk's columns.
+_VECTORS = 16
 _NO_WEIGHTS = np.empty(0)
 
 
@@ -105,7 +107,7 @@ class Frame:
     def split(self, blocks: Iterable[Block], by_site: bool = False) -> Iterator[Chunk]:
         """Like `chunks`, for the rows of some blocks."""
         # Wide rows still come in hundreds, or BLAS has too little to work with.
-        size = max(CHUNK_CELLS // (len(self.center) + 6), 256)
+        size = max(CHUNK_CELLS // (len(self.center) + _VECTORS), 256)
         room = np.empty((0, 0))  # The allocator would often map fresh pages for each chunk.
         for block in blocks:
             for rows in block.runs(size, by_site):

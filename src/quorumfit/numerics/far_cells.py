@@ -1,9 +1,10 @@
-"""Finds the rows that have far cells, and the parts of them that lie far out."""
+"""Finds the rows with far cells or a large distance, and the parts of them that lie far out."""
 
 import numpy as np
 
-from quorumfit.contracts import Flags, Floats, Ints
+from quorumfit.contracts import Floats, Ints
 from quorumfit.numerics.compiling import kernel
+from quorumfit.numerics.products import squared_lengths
 from quorumfit.numerics.standardize import FAST_MATH
 
 NEAR, IN_A_TAIL = -1, -2
@@ -42,25 +43,56 @@ def find_far_cells(
                     columns[i], excess[i] = j - 1, offset / limits[j]
 
 
+@kernel(error_model="numpy")
+def find_distant(
+    z: Floats,
+    leverage: Floats,
+    safe: float,
+    whitener: Floats,
+    group: int,
+    groups: Ints,
+    excess: Floats,
+) -> None:
+    """Put the rows that have no group, and a whitened length above one, in this `group`.
+
+    Only those with more than the `safe` leverage are measured.
+    """
+    rows, count = np.empty(len(z), np.intp), 0
+    for i in range(len(z)):
+        rows[count] = i
+        count += (leverage[i] > safe) & (groups[i] < 0)
+    lengths = squared_lengths(z, rows[:count], whitener)
+    for t in range(count):
+        excess[rows[t]] = np.sqrt(lengths[t])
+        if lengths[t] > 1:
+            groups[rows[t]] = group
+
+
+@kernel()
+def far_and_tail_rows(groups: Ints) -> tuple[Ints, Ints]:
+    """Return the rows that have a group, and those that are `IN_A_TAIL`."""
+    far, in_tails = np.empty(len(groups), np.intp), np.empty(len(groups), np.intp)
+    n_far = n_in_tails = 0
+    for i in range(len(groups)):
+        far[n_far] = in_tails[n_in_tails] = i
+        n_far += groups[i] >= 0
+        n_in_tails += groups[i] == IN_A_TAIL
+    return far[:n_far], in_tails[:n_in_tails]
+
+
 @kernel(fastmath=FAST_MATH)
 def outward_parts(
-    z: Floats,
-    rows: Ints,
-    by_cell: Flags,
-    middle: Floats,
-    limits: Floats,
-    mean: Floats,
-    spans: Floats,
+    z: Floats, rows: Ints, groups: Ints, middle: Floats, limits: Floats, mean: Floats, spans: Floats
 ) -> Floats:
     """Return the part of some rows that lies far out.
 
-    It is the offsets of the cells past their limits, for the rows that are far `by_cell`. For the
-    others it is the offset from the `mean`, in the columns where `spans` is one.
+    It is the offsets of the cells past their limits, unless a row's group is no column's. Then it
+    is the offset from the `mean`, in the columns where `spans` is one.
     """
     parts = np.empty((len(rows), len(middle)))
     for t in range(len(rows)):
         i = np.uintp(rows[t])
-        if by_cell[t]:
+        if groups[i] < len(middle) - 1:
             for j in range(len(middle)):
                 offset = z[i, j] - middle[j]
                 parts[t, j] = offset * (abs(offset) > limits[j])
@@ -68,13 +100,3 @@ def outward_parts(
             for j in range(len(middle)):
                 parts[t, j] = (z[i, j] - mean[j]) * spans[j]
     return parts
-
-
-@kernel()
-def sum_by_group(values: Floats, weights: Floats, groups: Ints, n_groups: int) -> Floats:
-    """Return the weighted sums of each row of `values`, with a column for each group."""
-    sums = np.zeros((len(values), n_groups))
-    for i in range(len(groups)):
-        for at in range(len(values)):
-            sums[at, groups[i]] += weights[i] * values[at, i]
-    return sums

@@ -3,16 +3,16 @@
 The terms are the columns of z, then the levels of each category, which start at `starts`.
 """
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
 from quorumfit.contracts import Floats
 from quorumfit.numerics.compiling import kernel
 from quorumfit.numerics.standardize import FAST_MATH
+from quorumfit.numerics.tiles import TILE, add_tile, aligned_zeros, padded
 
-_PANEL_ROWS = 256
+#: A panel of so many rows stays in the nearest cache.
+_PANEL_ROWS = 64
 
 
 @kernel(fastmath=FAST_MATH)
@@ -53,16 +53,14 @@ def add_gram(
 ) -> None:
     """Add designᵀ diag(weights) design to gram's lower triangle, over the weights of one sign."""
     n_rows, width = z.shape
-    padded = -(-width // 4) * 4
-    # The spare columns keep the panel's rows from falling on the same lines of the cache.
-    panel, sums = np.zeros((padded, min(n_rows, _PANEL_ROWS) + 8)), np.zeros((padded, padded))
-    filled: Any = np.intp(0)  # From a literal 0, Numba would compile the callee twice.
+    size, filled = padded(width), 0
+    panel, sums = aligned_zeros(min(n_rows, _PANEL_ROWS), size), aligned_zeros(size, size)
     for i in range(n_rows):
         weight = weights[i]
         if sign * weight > 0:
             root = np.sqrt(sign * weight)
             for j in range(width):
-                panel[j, np.uintp(filled)] = root * z[i, j]
+                panel[np.uintp(filled), j] = root * z[i, j]
             filled += 1
             for c in range(len(starts)):
                 level = np.uintp(starts[c] + codes[i, c])
@@ -71,7 +69,9 @@ def add_gram(
                 for d in range(c + 1):
                     gram[level, np.uintp(starts[d] + codes[i, d])] += weight
         if filled == _PANEL_ROWS or i == n_rows - 1:
-            _add_products(panel, filled, sums)
+            for a in range(0, size, TILE):
+                for b in range(0, a + 1, TILE):
+                    add_tile(panel.T, panel, sums, a, b, filled)
             filled = 0
     for a in range(width):
         for b in range(a + 1):
@@ -79,23 +79,32 @@ def add_gram(
 
 
 @kernel(fastmath=FAST_MATH)
-def _add_products(panel: Floats, length: int, sums: Floats) -> None:
-    """Add the products of the panel's rows to sums, in the 4 × 4 tiles of its lower triangle.
+def squared_lengths(z: Floats, rows: NDArray[np.intp], matrix: Floats) -> Floats:
+    """Return the squared length of each row of z[rows] @ matrix.
 
-    A tile's sums stay in registers. For the narrow matrices of regression this is twice as fast
-    as BLAS's `syrk`, and no slower at 300 columns.
+    Zeros at the foot of the matrix are skipped, so a triangle costs half as much as a square.
     """
-    for a in range(0, len(panel), 4):
-        for b in range(0, a + 1, 4):
-            s00 = s01 = s02 = s03 = s10 = s11 = s12 = s13 = 0.0
-            s20 = s21 = s22 = s23 = s30 = s31 = s32 = s33 = 0.0
-            for i in range(length):
-                a0, a1, a2, a3 = panel[a, i], panel[a + 1, i], panel[a + 2, i], panel[a + 3, i]
-                b0, b1, b2, b3 = panel[b, i], panel[b + 1, i], panel[b + 2, i], panel[b + 3, i]
-                s00, s01, s02, s03 = s00 + a0 * b0, s01 + a0 * b1, s02 + a0 * b2, s03 + a0 * b3
-                s10, s11, s12, s13 = s10 + a1 * b0, s11 + a1 * b1, s12 + a1 * b2, s13 + a1 * b3
-                s20, s21, s22, s23 = s20 + a2 * b0, s21 + a2 * b1, s22 + a2 * b2, s23 + a2 * b3
-                s30, s31, s32, s33 = s30 + a3 * b0, s31 + a3 * b1, s32 + a3 * b2, s33 + a3 * b3
-            tile = (s00, s01, s02, s03, s10, s11, s12, s13, s20, s21, s22, s23, s30, s31, s32, s33)
-            for t in range(16):
-                sums[a + t // 4, b + t % 4] += tile[t]
+    width, size = len(matrix), padded(matrix.shape[1])
+    right, depths = aligned_zeros(width, size), np.zeros(size // TILE, np.intp)
+    for j in range(width):
+        for a in range(matrix.shape[1]):
+            right[j, a] = matrix[j, a]
+            if matrix[j, a] != 0:
+                depths[a // TILE] = j + 1
+    panel, images = aligned_zeros(TILE, width), aligned_zeros(TILE, size)
+    lengths = np.empty(len(rows))
+    for start in range(0, len(rows), TILE):
+        count = min(TILE, len(rows) - start)
+        for t in range(count):
+            i = np.uintp(rows[start + t])
+            for j in range(width):
+                panel[t, j] = z[i, j]
+        for a in range(len(depths)):
+            add_tile(panel, right, images, 0, a * TILE, depths[a])
+        for t in range(count):
+            total = 0.0
+            for a in range(size):
+                total += images[t, a] ** 2
+                images[t, a] = 0.0
+            lengths[start + t] = total
+    return lengths

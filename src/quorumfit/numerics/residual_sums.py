@@ -6,6 +6,9 @@ from quorumfit.contracts import Floats
 from quorumfit.numerics.compiling import kernel
 from quorumfit.numerics.standardize import FAST_MATH
 
+#: Past this leverage, a billion scales out, a row is wild and its rounding excuses no more.
+_FARTHEST_ROUNDING = 1e18
+
 
 @kernel(fastmath=FAST_MATH, error_model="numpy")
 def ramps(xs: Floats, knots: Floats, values: Floats, growth: float) -> Floats:
@@ -22,6 +25,33 @@ def ramps(xs: Floats, knots: Floats, values: Floats, growth: float) -> Floats:
         for i in range(len(xs)):
             out[i] += slope * min(max(xs[i] - start, 0.0), width)
     return out
+
+
+@kernel(fastmath=FAST_MATH, error_model="numpy")
+def raise_to_rounding(scales: Floats, leverage: Floats, resolution: float) -> None:
+    """Raise each scale to the rounding error of its row, which is `resolution` at the centre."""
+    for i in range(len(scales)):
+        own = leverage[i] if leverage[i] < _FARTHEST_ROUNDING else _FARTHEST_ROUNDING
+        scales[i] = max(scales[i], resolution * np.sqrt(1 + own))
+
+
+@kernel(fastmath=FAST_MATH, error_model="numpy")
+def add_weighted_sums(
+    eligible: Floats, robust: Floats, losses: Floats, scores: Floats, scales: Floats, sums: Floats
+) -> None:
+    """Add the rows' loss, weight, count, squared scores, variance and its square to `sums`."""
+    loss = total = count = squares = variances = fourth_powers = 0.0
+    for i in range(len(eligible)):
+        weight, variance = eligible[i] * robust[i], scales[i] ** 2
+        loss, total = loss + weight * losses[i], total + weight
+        count += eligible[i] if robust[i] > 0 else 0.0
+        variances += weight * variance
+        fourth_powers += weight * variance**2
+    for own in scores:
+        for i in range(len(eligible)):
+            squares += eligible[i] * (robust[i] * own[i]) ** 2
+    for at, value in enumerate((loss, total, count, squares, variances, fourth_powers)):
+        sums[at] += value
 
 
 @kernel(fastmath=FAST_MATH, error_model="numpy")

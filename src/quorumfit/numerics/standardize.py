@@ -11,7 +11,7 @@ FAST_MATH = {"reassoc", "contract", "nsz"}
 #: Standardised cells are clipped here, so that sums of their products cannot overflow.
 LARGEST = 1e30
 #: Cells that are stored by columns, as a DataFrame's are, are gathered this many rows at a time.
-_TILE = 128
+_BATCH = 256
 
 
 @kernel(fastmath=FAST_MATH, error_model="numpy")
@@ -28,25 +28,22 @@ def standardize(
 
     A row with a NaN or infinite cell becomes all zeros, with a leverage of NaN.
     """
-    n_columns = numbers.shape[1]
-    if numbers.strides[0] < numbers.strides[1]:
-        for start in range(0, len(rows), _TILE):
-            stop = np.uintp(min(start + _TILE, len(rows)))
-            for j in range(n_columns):
-                column, shift, stretch = numbers[:, j], origin[j], factor[j]
-                for t in range(np.uintp(start), stop):
-                    z[t, np.uintp(j + 1)] = (column[np.uintp(rows[t])] - shift) * stretch
-            for t in range(np.uintp(start), stop):
-                total = 0.0
-                for j in range(n_columns):
-                    total += (z[t, np.uintp(j + 1)] - middle[j]) ** 2
-                z[t, 0], leverage[t] = 1.0, total
-    else:
-        for t in range(len(rows)):
+    n_columns, is_by_columns = numbers.shape[1], numbers.strides[0] < numbers.strides[1]
+    one, last = np.uintp(1), n_columns - 1
+    for start in range(0, len(rows), _BATCH):
+        batch = range(np.uintp(start), np.uintp(min(start + _BATCH, len(rows))))
+        for j in range(0, n_columns * is_by_columns, 4):  # Four fill half of a line of the cache.
+            a, b = np.uintp(j), np.uintp(min(j + 1, last))
+            c, d = np.uintp(min(j + 2, last)), np.uintp(min(j + 3, last))
+            for t in batch:
+                i = np.uintp(rows[t])
+                z[t, a + one], z[t, b + one] = numbers[i, a], numbers[i, b]
+                z[t, c + one], z[t, d + one] = numbers[i, c], numbers[i, d]
+        for t in batch:
             i, total = np.uintp(rows[t]), 0.0
-            for j in range(n_columns):
-                value = (numbers[i, j] - origin[j]) * factor[j]
-                z[t, np.uintp(j + 1)] = value
+            for j in range(np.uintp(n_columns)):
+                cell = z[t, j + one] if is_by_columns else numbers[i, j]
+                z[t, j + one] = value = (cell - origin[j]) * factor[j]
                 total += (value - middle[j]) ** 2
             z[t, 0], leverage[t] = 1.0, total
     for t in range(len(rows)):
@@ -78,20 +75,20 @@ def gather_sides(
 
     An incomplete row gets harmless cells, a weight of 0 and a leverage of NaN.
     """
+    for c in range(all_codes.shape[1]):
+        for t in range(len(rows)):
+            code = all_codes[np.uintp(rows[t]), c]
+            codes[t, c] = max(code, 0)
+            if code < 0:
+                leverage[t] = np.nan
+    for c in range(all_targets.shape[1]):
+        origin, factor = target_origin[c], target_factor[c]
+        for t in range(len(rows)):
+            cell = all_targets[np.uintp(rows[t]), c]
+            targets[t, c] = min(max((cell - origin) * factor, -LARGEST), LARGEST)
+            if not abs(cell) < np.inf:
+                targets[t, c], leverage[t] = 0.0, np.nan
     for t in range(len(rows)):
-        i = np.uintp(rows[t])
-        weight = all_weights[i] if len(all_weights) else 1.0
-        complete = leverage[t] >= 0 and weight < np.inf
-        for c in range(all_codes.shape[1]):
-            complete &= all_codes[i, c] >= 0
-            codes[t, c] = max(all_codes[i, c], 0)
-        for c in range(all_targets.shape[1]):
-            value = 0.0
-            if abs(all_targets[i, c]) < np.inf:
-                value = (all_targets[i, c] - target_origin[c]) * target_factor[c]
-            else:
-                complete = False
-            targets[t, c] = min(max(value, -LARGEST), LARGEST)
-        weights[t] = weight if complete else 0.0
-        if not complete:
-            leverage[t] = np.nan
+        weight = all_weights[np.uintp(rows[t])] if len(all_weights) else 1.0
+        is_complete = leverage[t] >= 0 and weight < np.inf
+        weights[t], leverage[t] = (weight, leverage[t]) if is_complete else (0.0, np.nan)

@@ -12,9 +12,9 @@ from quorumfit.contracts import Flags, Floats, Ints
 from quorumfit.models.frame import Chunk
 from quorumfit.models.glm.estimate import ERRORS, Estimate, Judged
 from quorumfit.models.glm.multinomial import NoisyLabels, label_family
-from quorumfit.models.glm.weighting import ResidualWeighting
 from quorumfit.models.robust.leverage import FarRows
-from quorumfit.numerics.far_cells import sum_by_group
+from quorumfit.numerics.by_group import evenly_by_group, sum_by_group
+from quorumfit.numerics.compiling import kernel
 
 #: A group agrees with the near rows if it follows by this share of what they predict. Real effects
 #: bend, and a wrong cell's share is zero.
@@ -25,8 +25,9 @@ _SIGNIFICANT = 2.7
 _ONE_SIDED = 0.8
 #: A difference of this many scales, or log odds, does not matter.
 _NEGLIGIBLE = 0.25
-#: So many rows of a group settle the matter, and a shard weighs no further chunk for it.
+#: So many rows of a group settle the matter, and a shard weighs no more.
 _ENOUGH = 1_000
+_NO_ROWS = np.empty((13, 0))
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Evidence:
     variances: Floats  # (5, n_groups)
     #: (3, n_groups): the rows whose predictor falls for lying far out; rises; and misses widely
     counts: Floats
-    totals: Floats  # (n_statistics, n_groups): the family's
+    totals: Floats  # (n_classes, n_groups), if the rows have labels
 
     def __add__(self, other: "Evidence") -> "Evidence":
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
@@ -74,79 +75,82 @@ class EvidenceSum:
 
     def __init__(self, estimate: Estimate, n_groups: int, entering: Flags | None) -> None:
         self._estimate, self._n_groups, self._entering = estimate, n_groups, entering
-        self._n_weighed = np.zeros(n_groups, np.intp)
+        self._n_wanted = np.full(n_groups, _ENOUGH)
         self.total: Evidence | None = None
 
     def add(self, chunk: Chunk, far: FarRows, judged: Judged) -> Ints:
         """Add a chunk's far rows. Return the entering ones that follow by a plausible amount."""
-        weights, rows, entering = chunk.weights[far.rows], far.rows[:0], self._entering
+        entering, totals = self._entering, np.empty((0, self._n_groups))
 
         def by_group(values: Floats) -> Floats:
-            return sum_by_group(values, weights, far.groups, self._n_groups)
+            return sum_by_group(values, chunk.weights[far.rows], far.groups, self._n_groups)
 
-        is_settled = entering is None and self._n_weighed[far.groups].min() >= _ENOUGH
-        if is_settled and isinstance(self._estimate.weighting, ResidualWeighting):
-            return rows
-        totals = by_group(judged.rows.take(far.rows).statistics())
-        if is_settled and self.total is not None:  # A class's rows must still all be counted.
-            self.total = replace(self.total, totals=self.total.totals + totals)
-            return rows
-        scores, variances, counts = _row_evidence(self._estimate, judged, chunk, far)
-        own = Evidence(by_group(scores), by_group(variances), by_group(counts), totals)
-        self.total = own if self.total is None else self.total + own
-        self._n_weighed += np.bincount(far.groups, minlength=self._n_groups)
+        if not self._estimate.is_numeric:  # A class's rows must all be counted.
+            totals = by_group(judged.rows.take(far.rows).statistics())
         if entering is None:
-            return rows
-        return far.rows[entering[far.groups] & (scores[1] > -ERRORS) & (scores[2] < ERRORS)]
+            picks = evenly_by_group(far.groups, self._n_wanted)
+            far = far if len(picks) == len(far.rows) else far.take(picks)
+        parts = _row_evidence(self._estimate, judged, chunk, far) if len(far.rows) else _NO_ROWS
+        sums = by_group(parts)
+        own = Evidence(sums[:5], sums[5:10], sums[10:], totals)
+        self.total = own if self.total is None else self.total + own
+        if entering is None:
+            return far.rows[:0]
+        return far.rows[entering[far.groups] & (parts[1] > -ERRORS) & (parts[2] < ERRORS)]
 
 
-def _row_evidence(
-    estimate: Estimate, judged: Judged, chunk: Chunk, far: FarRows
-) -> tuple[Floats, Floats, Floats]:
-    """Return each far row's share of the scores, variances and counts of `Evidence`."""
+def _row_evidence(estimate: Estimate, judged: Judged, chunk: Chunk, far: FarRows) -> Floats:
+    """Return, in a column for each far row, its scores, variances and counts of `Evidence`."""
     family, weighting, shifts = estimate.family, estimate.weighting, estimate.shifts(far.outward)
-    there = judged.rows.take(far.rows)
-    base, doubt = (
-        there.moved(-shifts),
-        estimate.margins(chunk, far.rows, far.mean),
-    )
+    there, doubt = judged.rows.take(far.rows), estimate.margins(chunk, far.rows, far.mean)
+    base = there.moved(-shifts)
     if isinstance(family, NoisyLabels):  # Its score is not monotone, so any group would agree.
         base = replace(base, family=label_family(family.n_classes))
-    lengths = np.sqrt(np.square(shifts).sum(axis=0))
-    outwards = np.where(lengths > 0, shifts / np.maximum(lengths, 1e-300), 1.0)
-    distances, scales = (
-        [np.zeros(len(lengths))],
-        weighting.predictor_scales(base, weighting.scales(base)),
-    )
-    for tolerance in (_NEGLIGIBLE, weighting.tolerance):
-        distances.append(np.minimum(_LEAST_GAIN * lengths, lengths - doubt - tolerance * scales))
-        distances.append(np.maximum(_MOST_GAIN * lengths, lengths + doubt + tolerance * scales))
-    misses = weighting.outlyingness(there, judged.scales[far.rows])
+    scales = weighting.predictor_scales(base, weighting.scales(base))
+    outwards, moves = _trial_moves(shifts, doubt, scales, float(weighting.tolerance))
     # All distances go in one call, since a small shard's time is that of its calls.
-    shape, each = (
-        (len(distances), len(lengths)),
-        np.arange(len(distances) * len(lengths)) % len(lengths),
-    )
-    outwards = outwards.take(each, axis=1)
-    moved = base.take(each).moved(np.concatenate(distances) * outwards)
+    moved = base.take(np.tile(np.arange(len(doubt)), 5)).moved(moves)
     if estimate.is_numeric:  # As scores, a few rows of a vast mean would speak for all.
-        along, information = (
-            moved.residuals / weighting.scales(moved) * outwards[0],
-            np.ones(len(each)),
-        )
+        along, information = moved.residuals / weighting.scales(moved) * outwards[0], 1.0
     else:
         likelihood = moved.likelihood
         along = (likelihood.scores[: len(outwards)] * outwards).sum(axis=0)
-        information = np.sum(
-            [likelihood.curvature(d, d) * u**2 for d, u in enumerate(outwards)], axis=0
+        information = sum(likelihood.curvature(d, d) * u**2 for d, u in enumerate(outwards))
+    bound, parts = np.maximum(ERRORS * np.sqrt(information), 1), np.empty((13, len(doubt)))
+    parts[:5].ravel()[:] = np.minimum(np.maximum(along, -bound), bound)
+    parts[5:10].ravel()[:] = information
+    misses = weighting.outlyingness(there, judged.scales[far.rows])
+    parts[10], parts[11] = shifts[0] < 0, shifts[0] >= 0
+    parts[12] = misses > weighting.tolerance + doubt / scales
+    return parts
+
+
+@kernel(error_model="numpy")
+def _trial_moves(
+    shifts: Floats, doubts: Floats, scales: Floats, tolerance: float
+) -> tuple[Floats, Floats]:
+    """Return the rows' outward directions and their moves, for each of the distances in turn."""
+    n_predictors, n_rows = shifts.shape
+    outwards, moves = np.empty((n_predictors, 5 * n_rows)), np.empty((n_predictors, 5 * n_rows))
+    for i in range(n_rows):
+        length = 0.0
+        for a in range(n_predictors):
+            length += shifts[a, i] ** 2
+        length = np.sqrt(length)
+        narrow, wide = doubts[i] + _NEGLIGIBLE * scales[i], doubts[i] + tolerance * scales[i]
+        distances = (
+            0.0,
+            min(_LEAST_GAIN * length, length - narrow),
+            max(_MOST_GAIN * length, length + narrow),
+            min(_LEAST_GAIN * length, length - wide),
+            max(_MOST_GAIN * length, length + wide),
         )
-    bound = np.maximum(ERRORS * np.sqrt(information), 1)
-    scores = np.minimum(np.maximum(along, -bound), bound)
-    return (
-        scores.reshape(shape),
-        information.reshape(shape),
-        np.array([shifts[0] < 0, shifts[0] >= 0, misses > weighting.tolerance + doubt / scales]),
-    )
+        for a in range(n_predictors):
+            outward = shifts[a, i] / length if length > 0 else 1.0
+            for at in range(5):
+                outwards[a, at * n_rows + i] = outward
+                moves[a, at * n_rows + i] = outward * distances[at]
+    return outwards, moves
 
 
 def holds_a_class(far_totals: Floats, near_totals: Floats, max_outliers: float) -> Flags:

@@ -1,16 +1,29 @@
 """Some rows' targets, and what an estimate predicts of them."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from quorumfit.contracts import Floats, Ints
 from quorumfit.models.glm.family import Likelihood
 
+Value = TypeVar("Value")
 
-@dataclass(frozen=True)
+
+class _cached(Generic[Value]):
+    """A `cached_property` without Python 3.11's lock, under which the shards would take turns."""
+
+    def __init__(self, compute: Callable[[Any], Value]) -> None:
+        self._compute = compute
+
+    def __get__(self, owner: Any, _: Any = None) -> Value:
+        value = vars(owner)[self._compute.__name__] = self._compute(owner)
+        return value
+
+
+@dataclass
 class Rows:
     """The family's functions of these rows, which allow for any `precisions`."""
 
@@ -23,24 +36,27 @@ class Rows:
     precisions: Floats | None = None
 
     def moved(self, shifts: Floats) -> "Rows":
-        return replace(self, eta=self.eta + shifts)
+        eta = self.eta + shifts
+        return Rows(
+            self.family, self.y, eta, self.extras, self.leverage, self.ratios, self.precisions
+        )
 
     def take(self, chosen: Ints) -> "Rows":
         ratios, precisions = (a if a is None else a[chosen] for a in (self.ratios, self.precisions))
         y, eta = self.y.take(chosen, axis=0), self.eta.take(chosen, axis=1)
         return Rows(self.family, y, eta, self.extras, self.leverage[chosen], ratios, precisions)
 
-    @cached_property
+    @_cached
     def likelihood(self) -> Likelihood:
         own = self.family.likelihood(self.y, self.eta, self.extras)
         return own if self.precisions is None else own.times(self.precisions)
 
-    @cached_property
+    @_cached
     def residuals(self) -> Floats:
         own = self.family.residuals(self.y, self.eta[0])
         return own if self.precisions is None else own * np.sqrt(self.precisions)
 
-    @cached_property
+    @_cached
     def pearson(self) -> Floats:
         """The scores, in their standard deviations at unit dispersion."""
         if self.family.is_quadratic:

@@ -1,6 +1,6 @@
 """The pass over a shard's rows that serves each refinement, and the closing audit."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -27,10 +27,14 @@ from quorumfit.models.screens import (
 )
 from quorumfit.models.tally import Tallier
 from quorumfit.numerics.quantiles import sketch
+from quorumfit.numerics.residual_sums import add_weighted_sums
 
 _N_FITTED, _MOST_SORTED = 40, 5_000
 #: Most rows of a level lie within this many scales, unless it has over twice the usual noise.
 _CLOSE = 1.5
+#: The numbers of `Sums` that `add_weighted_sums` gives, and the others.
+_WEIGHTED = "loss", "weight", "n_counted", "squares", "variances", "fourth_powers"
+_OTHERS = "slope", "pearson", "n_doubted", "doubted_loss", "n_in_tails"
 
 
 @dataclass(frozen=True)
@@ -157,7 +161,7 @@ class Summarize:
         if sums.sites is not None:
             sums.sites.screen(self.problem, estimate, weight, self.is_audit)
         if sums.evidence is not None:
-            counts = (5, 5, 3, len(sums.totals))
+            counts = (5, 5, 3, 0 if estimate.is_numeric else len(sums.totals))
             for array, count in zip(vars(sums.evidence).values(), counts, strict=True):
                 require_finite(array, (count, self.limits.n_groups), "evidence")
             require(sums.evidence.variances.min() >= 0, "it has a negative variance")
@@ -178,7 +182,8 @@ class _Adder:
         }
         self._sites = SiteAdder(question.problem, estimate, not question.on_sample, is_audit)
         self._score = np.zeros(len(self._estimate.parameters))
-        self._scalars: Any = {field.name: 0.0 for field in fields(Sums) if field.type is float}
+        self._scalars: Any = dict.fromkeys(_OTHERS, 0.0)
+        self._weighted = np.zeros(len(_WEIGHTED))
         self._totals = family.statistics(
             np.empty((0, question.problem.sampler.layout.n_targets))
         ).sum(axis=1)
@@ -215,30 +220,17 @@ class _Adder:
             )
             if credited is not chunk:
                 chunk, eligible = credited, eligible * runs.spread(shares)
-        weights, counted = eligible * robust, eligible * (robust > 0)
-        pulls = likelihood.scores * weights
-        self._score += score_of(self._design, rebased, family, pulls)
+        weights = eligible * robust
+        self._score += score_of(self._design, rebased, family, likelihood.scores * weights)
         if question.is_audit or not self._estimate.is_numeric:
             self._totals += rows.statistics(chunk.offsets) @ weights
-        slopes, variances = weighting.slopes(robust), np.square(judged.scales)
-        doubted = judged.left_out[judged.n_unproven :]
-        doubted_weights = chunk.weights[doubted] * robust[doubted]
-        scores, last = likelihood.scores, family.n_predictors
-        scalars = {
-            "loss": weights @ likelihood.loss,
-            "weight": weights.sum(),
-            "slope": weights.sum() if slopes is None else eligible @ slopes,
-            "n_counted": counted.sum(),
-            "squares": np.vdot(pulls[:last], scores[:last] * robust),
-            "variances": weights @ variances,
-            "fourth_powers": weights @ variances**2,
-            "n_doubted": doubted_weights.sum(),
-            "doubted_loss": doubted_weights
-            @ (likelihood.loss[doubted] / judged.excess[judged.n_unproven :]),
-            "n_in_tails": counted[far.tail_rows].sum(),
-        }
-        for name, value in scalars.items():
-            self._scalars[name] += float(value)
+        scores, slopes = likelihood.scores[: family.n_predictors], weighting.slopes(robust)
+        add_weighted_sums(eligible, robust, likelihood.loss, scores, judged.scales, self._weighted)
+        if slopes is not None:
+            self._scalars["slope"] += float(eligible @ slopes)
+        counted = eligible * (robust > 0)
+        if len(far.tail_rows):
+            self._add_tails(chunk, far, judged, likelihood.loss, robust, counted)
         self._add_matrices(rebased, levels and runs, likelihood, eligible, robust, slopes)
         if runs and levels and levels.n_fitted.min() < 2:  # A level fits its only row exactly.
             eligible = eligible * (runs.spread(levels.n_fitted > 1) | (robust == 0))
@@ -251,6 +243,21 @@ class _Adder:
         if len(self._design.indicators):
             self._add_terms(chunk, far, judged, counted)
         return judged
+
+    def _add_tails(
+        self,
+        chunk: Chunk,
+        far: FarRows,
+        judged: Judged,
+        losses: Floats,
+        robust: Floats,
+        counted: Floats,
+    ) -> None:
+        doubted, excess = judged.left_out[judged.n_unproven :], judged.excess[judged.n_unproven :]
+        weights = chunk.weights[doubted] * robust[doubted]
+        self._scalars["n_doubted"] += float(weights.sum())
+        self._scalars["doubted_loss"] += float(weights @ (losses[doubted] / excess))
+        self._scalars["n_in_tails"] += float(counted[far.tail_rows].sum())
 
     def _credited(self, chunk: Chunk, runs: Runs | None) -> tuple[Floats, Chunk]:
         """Return what each site counts for, and the chunk with its weights multiplied by that."""
@@ -303,6 +310,9 @@ class _Adder:
     def total(self) -> Sums:
         matrices: Any = {name: one.total() if one else None for name, one in self._matrices.items()}
         score, self._scalars["n_levels"], sites = self._sites.total(self._score, matrices)
+        self._scalars.update(zip(_WEIGHTED, self._weighted.tolist(), strict=True))
+        if not self._estimate.is_trimmed:
+            self._scalars["slope"] = self._scalars["weight"]
         fitted = sketch(np.sort(np.concatenate(self._fitted)), _N_FITTED)
         return Sums(
             score=score,

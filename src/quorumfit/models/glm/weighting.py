@@ -16,7 +16,7 @@ from quorumfit.models.glm.rows import Rows
 from quorumfit.models.robust.cut import within
 from quorumfit.models.robust.residuals import Residuals, VarianceFunction
 from quorumfit.numerics.histograms import N_BINS, count_residuals
-from quorumfit.numerics.residual_sums import calibration_sums
+from quorumfit.numerics.residual_sums import calibration_sums, raise_to_rounding
 
 #: A row in a long tail is doubted if it misses by so many scales, and by so many times what it
 #: would without its far cells. Less loses honest rows of the benchmarks' real tables.
@@ -28,8 +28,6 @@ _CLOSER_FOR_ITS_CELLS = 6.0
 _WIDEST_LOG_SCALE = np.log(10) / _WIDE_MISS
 #: A label is absurd if it is this many times less likely than the least noise would make it.
 _ABSURD = np.exp(1.5)
-#: Past this leverage, a billion scales out, a row is wild and its rounding excuses no more.
-_FARTHEST_ROUNDING = 1e18
 #: Rows just outside a window of this many scales stand for as many that are inside by chance.
 _WINDOW = 2.2
 #: Log odds x fall in bins of x / (|x| + 4), which are a tenth wide near zero and cover any x.
@@ -68,9 +66,7 @@ class ResidualWeighting:
             scales = self.variance(np.minimum(fitted, most))
         if rows.ratios is not None:
             scales *= rows.ratios
-        if self.resolution > 1e-9 * self.variance.scales.min():
-            leverage = np.fmin(rows.leverage, _FARTHEST_ROUNDING)
-            scales = np.maximum(scales, self.resolution * np.sqrt(1 + leverage))
+        raise_to_rounding(scales, rows.leverage, self.resolution)
         return scales
 
     def outlyingness(self, rows: Rows, scales: Floats) -> Floats:

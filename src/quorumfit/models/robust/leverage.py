@@ -4,31 +4,29 @@ A far row belongs to one *group*: that of its wildest cell, else that of a clust
 the rows whose Mahalanobis distance is too large.
 """
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import rq
 from scipy.special import chdtri
 
 from quorumfit.contracts import Flags, Floats, Ints
 from quorumfit.models.design import Design
 from quorumfit.models.frame import Chunk
-from quorumfit.models.robust.clusters import (
-    HALFWAY,
-    has_valley,
-    valley_counts,
-)
-from quorumfit.models.robust.cut import (
-    DISTANCES,
-    N_BINS,
-    cut,
-    histogram,
-    quantile,
-    within,
-)
+from quorumfit.models.robust.clusters import HALFWAY, has_valley, valley_counts
+from quorumfit.models.robust.cut import DISTANCES, N_BINS, cut, histogram, quantile, within
 from quorumfit.models.screens import require, require_finite
-from quorumfit.numerics.far_cells import IN_A_TAIL, find_far_cells, outward_parts
+from quorumfit.numerics.far_cells import (
+    IN_A_TAIL,
+    far_and_tail_rows,
+    find_distant,
+    find_far_cells,
+    outward_parts,
+)
+from quorumfit.numerics.products import squared_lengths
 
 #: No normal cell lies this many scales out.
 TAIL = 5.0
@@ -48,6 +46,21 @@ class FarRows(NamedTuple):
     tail_rows: Ints  # within the limits, but with a cell in a long tail
     tail_outward: Floats
     mean: Floats  # of the near rows
+
+    def take(self, chosen: Ints) -> "FarRows":
+        own = self.rows[chosen], self.groups[chosen], self.excess[chosen], self.outward[chosen]
+        return FarRows(*own, self.tail_rows, self.tail_outward, self.mean)
+
+
+class _Geometry(NamedTuple):
+    """`Limits` in the form that the kernels take: with a place for a chunk's leading ones."""
+
+    cells: Floats
+    tails: Floats
+    mean: Floats
+    spans: Floats  # one for each column that the distance measures
+    triangle: Floats  # centres and whitens
+    stretch: float  # no offset is whitened to more than this many times its length
 
 
 @dataclass(frozen=True)
@@ -85,9 +98,7 @@ class Limits:
 
     def distances(self, z: Floats) -> Floats:
         """Return Mahalanobis distances, as multiples of a typical one."""
-        white = z @ self.whitener
-        white -= self.mean @ self.whitener
-        return np.sqrt(np.einsum("ij,ij->i", white, white))
+        return np.sqrt(squared_lengths(z, np.arange(len(z)), self._geometry.triangle))
 
     def far_rows(self, design: Design, chunk: Chunk) -> FarRows:
         """Judge the user's own columns. What a formula makes of a far cell lies far out too."""
@@ -101,48 +112,49 @@ class Limits:
         return far
 
     def _far_rows(self, design: Design, chunk: Chunk) -> FarRows:
-        z, n_cells = chunk.z, len(self.cells)
-        limits = np.concatenate([[np.inf], self.cells])
+        z, n_cells, own = chunk.z, len(self.cells), self._geometry
         groups, excess = np.empty(len(z), np.intp), np.empty(len(z))
-        find_far_cells(z, chunk.leverage, design.middle, limits, self.tail, groups, excess)
+        find_far_cells(z, chunk.leverage, design.middle, own.cells, self.tail, groups, excess)
         if self.distance < np.inf:
-            rows = np.flatnonzero((chunk.leverage > self._safe_leverage(design)) & (groups < 0))
-            ratios = self.distances(z.take(rows, axis=0)) / self.distance
-            groups[rows[ratios > 1]], excess[rows] = self.n_groups - 1, ratios
-        along = design.matvec(chunk, self.axes) if len(self.axes) else np.empty((0, len(z)))
+            off_center = math.hypot(*design.middle @ own.triangle)
+            safe = max((self.distance - off_center) / own.stretch, 0) ** 2
+            whitener = own.triangle / self.distance
+            find_distant(z, chunk.leverage, safe, whitener, self.n_groups - 1, groups, excess)
+        along = design.matvec(chunk, self.axes) if len(self.axes) else ()
         for group, position in enumerate(along, start=n_cells):
             rows = np.flatnonzero((position > HALFWAY) & (groups < 0) & (chunk.leverage >= 0))
             groups[rows], excess[rows] = group, position[rows] / HALFWAY
-        is_exempt = np.zeros(len(z), dtype=bool)
-        if self.exempt.any():
-            is_exempt = (excess < MOST_EXCESS) & (
-                design.matvec(chunk, self.exempt[None])[0] > HALFWAY
-            )
+        is_exempt = None
+        if np.count_nonzero(self.exempt):
+            is_exempt = design.matvec(chunk, self.exempt[None])[0] > HALFWAY
+            is_exempt &= excess < MOST_EXCESS
             groups[is_exempt & (groups >= 0)] = IN_A_TAIL
-        rows = np.flatnonzero(groups >= 0)
-        groups, excess, tail_rows = groups[rows], excess[rows], np.flatnonzero(groups == IN_A_TAIL)
-        ellipsoid = self.mean.copy(), self._spans
-        outward = outward_parts(z, rows, groups < n_cells, design.middle, limits, *ellipsoid)
+        rows, tail_rows = far_and_tail_rows(groups)
+        outward, tail_outward = (
+            outward_parts(z, chosen, groups, design.middle, limits, own.mean, own.spans)
+            for chosen, limits in ((rows, own.cells), (tail_rows, own.tails))
+        )
+        groups, excess = groups[rows], excess[rows]
         for group, direction in enumerate(self.directions, start=n_cells):
             outward[groups == group] = np.outer(HALFWAY * excess[groups == group], direction)
-        by_cell, tails = np.ones(len(tail_rows), dtype=bool), np.full(len(limits), self.tail)
-        tail_outward = outward_parts(z, tail_rows, by_cell, design.middle, tails, *ellipsoid)
-        tail_outward[is_exempt[tail_rows]] = 0
+        if is_exempt is not None:
+            tail_outward[is_exempt[tail_rows]] = 0
         return FarRows(rows, groups, excess, outward, tail_rows, tail_outward, self.mean)
 
     @cached_property
-    def _spans(self) -> Floats:
-        """One for each column that the distance measures."""
-        return np.where(self.whitener.any(axis=1), 1.0, 0.0)
-
-    def _safe_leverage(self, design: Design) -> float:
-        """Return the leverage below which no distance is too large, and none need be computed."""
-        off_center = np.linalg.norm((self.mean - design.middle) @ self.whitener)
-        return max((self.distance - off_center) / self._stretch, 0) ** 2
-
-    @cached_property
-    def _stretch(self) -> float:
-        return float(np.linalg.norm(self.whitener, 2))
+    def _geometry(self) -> _Geometry:
+        centred = self.whitener.copy()
+        centred[0] -= self.mean @ self.whitener
+        # Any rotation of the whitener gives the same distances, and this one is half zeros.
+        triangle = rq(centred, mode="r", check_finite=False) if centred.size else centred
+        return _Geometry(
+            cells=np.append(np.inf, self.cells),
+            tails=np.full(len(self.mean), self.tail),
+            mean=self.mean.copy(),
+            spans=np.where(self.whitener.any(axis=1), 1.0, 0.0),
+            triangle=np.ascontiguousarray(triangle),
+            stretch=float(np.linalg.norm(self.whitener, 2)) if self.distance < np.inf else np.inf,
+        )
 
     def admitting(self, groups: Flags) -> "Limits":
         """Return the limits without those of some groups."""
@@ -194,9 +206,8 @@ class Limits:
         limits = replace(
             self, distance=limit if self.distance < np.inf else np.inf, is_normal=is_normal
         )
-        return limits.admitting(no_gaps), members @ are_real + has_collapsed * counts @ (
-            1 - within(limit)
-        )
+        n_far = members @ are_real + has_collapsed * counts @ (1 - within(limit))
+        return limits.admitting(no_gaps), n_far
 
 
 @dataclass(frozen=True)
