@@ -4,7 +4,7 @@ import numpy as np
 
 from quorumfit.contracts import Floats, Ints
 from quorumfit.numerics.compiling import kernel
-from quorumfit.numerics.products import squared_lengths
+from quorumfit.numerics.products import mixed_squares
 from quorumfit.numerics.standardize import FAST_MATH
 
 NEAR, IN_A_TAIL = -1, -2
@@ -48,12 +48,13 @@ def find_distant(
     z: Floats,
     leverage: Floats,
     safe: float,
-    whitener: Floats,
+    maps: Floats,
+    mix: Floats,
     group: int,
     groups: Ints,
     excess: Floats,
 ) -> None:
-    """Put the rows that have no group, and a whitened length above one, in this `group`.
+    """Put the rows that have no group, and whose `mixed_squares` pass one, in this `group`.
 
     Only those with more than the `safe` leverage are measured.
     """
@@ -61,7 +62,7 @@ def find_distant(
     for i in range(len(z)):
         rows[count] = i
         count += (leverage[i] > safe) & (groups[i] < 0)
-    lengths = squared_lengths(z, rows[:count], whitener)
+    lengths = mixed_squares(z, rows[:count], maps, mix, len(maps))[0]
     for t in range(count):
         excess[rows[t]] = np.sqrt(lengths[t])
         if lengths[t] > 1:

@@ -79,32 +79,41 @@ def add_gram(
 
 
 @kernel(fastmath=FAST_MATH)
-def squared_lengths(z: Floats, rows: NDArray[np.intp], matrix: Floats) -> Floats:
-    """Return the squared length of each row of z[rows] @ matrix.
+def mixed_squares(
+    z: Floats, rows: NDArray[np.intp], maps: Floats, mix: Floats, n_squared: int
+) -> Floats:
+    """Return mix @ images, where the first `n_squared` of the images maps @ z[rows].T are squared.
 
-    Zeros at the foot of the matrix are skipped, so a triangle costs half as much as a square.
+    These are squared distances if the maps whiten. The zeros that end a map are skipped, so a
+    triangle costs half as much as a square.
     """
-    width, size = len(matrix), padded(matrix.shape[1])
+    (n_maps, width), size = maps.shape, padded(len(maps))
     right, depths = aligned_zeros(width, size), np.zeros(size // TILE, np.intp)
     for j in range(width):
-        for a in range(matrix.shape[1]):
-            right[j, a] = matrix[j, a]
-            if matrix[j, a] != 0:
+        for a in range(n_maps):
+            right[j, a] = maps[a, j]
+            if maps[a, j] != 0:
                 depths[a // TILE] = j + 1
     panel, images = aligned_zeros(TILE, width), aligned_zeros(TILE, size)
-    lengths = np.empty(len(rows))
+    out = np.empty((len(mix), len(rows)))
     for start in range(0, len(rows), TILE):
         count = min(TILE, len(rows) - start)
-        for t in range(count):
-            i = np.uintp(rows[start + t])
-            for j in range(width):
-                panel[t, j] = z[i, j]
+        source, first = z, rows[start]
+        if count < TILE or rows[start + count - 1] - first >= TILE:  # The rows are ascending.
+            source, first = panel, 0
+            for t in range(count):
+                i = np.uintp(rows[start + t])
+                for j in range(width):
+                    panel[t, j] = z[i, j]
+        images[:] = 0.0
         for a in range(len(depths)):
-            add_tile(panel, right, images, 0, a * TILE, depths[a])
-        for t in range(count):
-            total = 0.0
-            for a in range(size):
-                total += images[t, a] ** 2
-                images[t, a] = 0.0
-            lengths[start + t] = total
-    return lengths
+            add_tile(source[first:], right, images, 0, a * TILE, depths[a])
+        for d in range(len(mix)):
+            for t in range(count):
+                total = 0.0
+                for a in range(np.uintp(n_squared)):
+                    total += mix[d, a] * images[t, a] ** 2
+                for a in range(np.uintp(n_squared), np.uintp(n_maps)):
+                    total += mix[d, a] * images[t, a]
+                out[d, start + t] = total
+    return out

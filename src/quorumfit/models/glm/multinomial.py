@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import xlogy
 
-from quorumfit.contracts import Floats
+from quorumfit.contracts import Floats, Ints
 from quorumfit.models.glm.family import Likelihood
 
 _FARTHEST = 200.0  # in the log odds, so that no probability is zero
@@ -38,6 +38,9 @@ class Multinomial:
         np.exp(np.maximum(odds, -_FARTHEST, out=odds), out=odds)
         return odds / odds.sum(axis=0)
 
+    def chances_of(self, labels: Ints, eta: Floats) -> Floats:
+        return self.probabilities(eta).take(labels * len(labels) + np.arange(len(labels)))
+
     def likelihood(self, y: Floats, eta: Floats, extras: Floats) -> Likelihood:
         p, is_label = self.probabilities(eta), self.statistics(y)
         margins = eta.max(axis=0, initial=0) - np.einsum("ki,ki->i", eta, is_label[1:])
@@ -58,14 +61,17 @@ class Binomial(Multinomial):
 
     n_classes: int = 2
 
+    def chances_of(self, labels: Ints, eta: Floats) -> Floats:
+        return 1 / (1 + np.exp(((1 - 2 * labels) * eta[0]).clip(-_FARTHEST, _FARTHEST)))
+
     def likelihood(self, y: Floats, eta: Floats, extras: Floats) -> Likelihood:
-        signs = 2 * y[:, 0] - 1
-        margins = -signs * eta[0]
-        against = np.exp(margins.clip(-_FARTHEST, _FARTHEST))
-        other = against / (1 + against)
-        scores = (signs * other)[None]
+        signs = 1 - 2 * y[:, 0]
+        margins = signs * eta[0]
+        against = np.exp(np.minimum(np.maximum(margins, -_FARTHEST), _FARTHEST))
+        odds = 1 + against
+        other = against / odds
         return Likelihood(
-            np.maximum(np.log(1 + against), margins), scores, lambda a, b: other / (1 + against)
+            np.maximum(np.log(odds), margins), -(signs * other)[None], lambda a, b: other / odds
         )
 
 

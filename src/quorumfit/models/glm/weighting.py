@@ -15,6 +15,7 @@ from quorumfit.models.glm.problem import NO_TIES, Ties
 from quorumfit.models.glm.rows import Rows
 from quorumfit.models.robust.cut import within
 from quorumfit.models.robust.residuals import Residuals, VarianceFunction
+from quorumfit.numerics.compiling import kernel
 from quorumfit.numerics.histograms import N_BINS, count_residuals
 from quorumfit.numerics.residual_sums import calibration_sums, raise_to_rounding
 
@@ -186,10 +187,10 @@ class LabelWeighting:
     def outlyingness(self, rows: Rows, scales: Floats) -> Floats:
         family: Multinomial = rows.family
         labels = rows.y[:, 0].astype(np.intp)
-        p = family.probabilities(rows.eta)[labels, np.arange(len(labels))]
+        p = family.chances_of(labels, rows.eta)
         noise = np.full(family.n_classes, self.least_noise)
         noise = np.maximum(noise, rows.extras) if len(rows.extras) else noise
-        own = noise[labels]
+        own = noise.take(labels)
         return own * (1 - p) / (max(1 - noise.sum(), 0) * p + own)
 
     def weights(self, rows: Rows, scales: Floats) -> Floats:
@@ -237,9 +238,14 @@ class LabelWeighting:
             p = rows.family.probabilities(rows.eta)
             logits, first = np.log(p / (1 - p + 1e-30)), 0
         for label, (counts, own) in enumerate(zip(table, logits, strict=True), start=first):
-            bins = ((own / (np.abs(own) + _KNEE) + 1) * (N_LOGITS / 2 - 1e-9)).astype(np.intp)
-            cells = 2 * bins + (rows.y[:, 0] == label)
-            counts += np.bincount(cells, weights, counts.size).reshape(counts.shape)
+            _count_labels(own, rows.y[:, 0] == label, weights, counts)
+
+
+@kernel(error_model="numpy")
+def _count_labels(logits: Floats, is_label: Flags, weights: Floats, counts: Floats) -> None:
+    for i in range(len(logits)):
+        place = (logits[i] / (abs(logits[i]) + _KNEE) + 1) * (N_LOGITS / 2 - 1e-9)
+        counts[np.uintp(place if place > 0 else 0.0), np.uintp(is_label[i])] += weights[i]
 
 
 Weighting = ResidualWeighting | LabelWeighting

@@ -26,7 +26,7 @@ from quorumfit.numerics.far_cells import (
     find_far_cells,
     outward_parts,
 )
-from quorumfit.numerics.products import squared_lengths
+from quorumfit.numerics.products import mixed_squares
 
 #: No normal cell lies this many scales out.
 TAIL = 5.0
@@ -59,7 +59,7 @@ class _Geometry(NamedTuple):
     tails: Floats
     mean: Floats
     spans: Floats  # one for each column that the distance measures
-    triangle: Floats  # centres and whitens
+    maps: Floats  # a triangle, whose rows centre and whiten
     stretch: float  # no offset is whitened to more than this many times its length
 
 
@@ -98,7 +98,10 @@ class Limits:
 
     def distances(self, z: Floats) -> Floats:
         """Return Mahalanobis distances, as multiples of a typical one."""
-        return np.sqrt(squared_lengths(z, np.arange(len(z)), self._geometry.triangle))
+        maps = self._geometry.maps
+        return np.sqrt(
+            mixed_squares(z, np.arange(len(z)), maps, np.ones((1, len(maps))), len(maps))[0]
+        )
 
     def far_rows(self, design: Design, chunk: Chunk) -> FarRows:
         """Judge the user's own columns. What a formula makes of a far cell lies far out too."""
@@ -116,10 +119,10 @@ class Limits:
         groups, excess = np.empty(len(z), np.intp), np.empty(len(z))
         find_far_cells(z, chunk.leverage, design.middle, own.cells, self.tail, groups, excess)
         if self.distance < np.inf:
-            off_center = math.hypot(*design.middle @ own.triangle)
+            off_center = math.hypot(*own.maps @ design.middle)
             safe = max((self.distance - off_center) / own.stretch, 0) ** 2
-            whitener = own.triangle / self.distance
-            find_distant(z, chunk.leverage, safe, whitener, self.n_groups - 1, groups, excess)
+            mix = np.full((1, len(own.maps)), self.distance**-2)
+            find_distant(z, chunk.leverage, safe, own.maps, mix, self.n_groups - 1, groups, excess)
         along = design.matvec(chunk, self.axes) if len(self.axes) else ()
         for group, position in enumerate(along, start=n_cells):
             rows = np.flatnonzero((position > HALFWAY) & (groups < 0) & (chunk.leverage >= 0))
@@ -152,7 +155,7 @@ class Limits:
             tails=np.full(len(self.mean), self.tail),
             mean=self.mean.copy(),
             spans=np.where(self.whitener.any(axis=1), 1.0, 0.0),
-            triangle=np.ascontiguousarray(triangle),
+            maps=triangle.T.copy(),
             stretch=float(np.linalg.norm(self.whitener, 2)) if self.distance < np.inf else np.inf,
         )
 

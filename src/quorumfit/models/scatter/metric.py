@@ -15,16 +15,17 @@ from quorumfit.models.frame import Chunk
 from quorumfit.models.scatter.estimate import Estimate
 from quorumfit.models.scatter.problem import Problem
 from quorumfit.numerics.axes import axes_of_matrix
+from quorumfit.numerics.products import mixed_squares
 
 SCORE, ORTHOGONAL = 0, 1
 
 
 @dataclass(frozen=True)
 class Metric:
-    """Measures rows with two matrix products. A leading dimension stacks several metrics."""
+    """Measures rows with two matrix products."""
 
-    maps: Floats  # (..., n_images, 1 + n_columns)
-    mix: Floats  # (..., n_distances, n_images): how the squared images add up
+    maps: Floats  # (n_images, 1 + n_columns)
+    mix: Floats  # (n_distances, n_images): how the squared images add up
     is_partial: bool
 
     @classmethod
@@ -34,28 +35,24 @@ class Metric:
         mix = np.zeros((1 + is_partial + (end > count), len(maps)))
         mix[SCORE, :count], mix[-1, count:end] = precisions, 1
         if is_partial:
-            mix[ORTHOGONAL, :count] = -1
-        return cls(maps, mix, is_partial)
+            mix[ORTHOGONAL, :count], mix[ORTHOGONAL, -1] = -1, 1
+        return cls(np.array(maps, order="C"), mix, is_partial)
 
     def distances(self, chunk: Chunk) -> Floats:
-        """Return squared distances, with shape (..., n_distances, n_rows)."""
-        images = self.maps @ chunk.z.T
-        if not self.is_partial:
-            return self.mix @ np.square(images, out=images)
-        # By Pythagoras; the last image turns the length from the origin into that from the centre.
-        lengths = images[..., -1, :] + chunk.leverage
-        images[..., -1, :] = 0
-        distances = self.mix @ np.square(images, out=images)
-        orthogonal = distances[..., ORTHOGONAL, :]
-        np.fmax(orthogonal + lengths, 0, out=orthogonal)
+        """Return squared distances, with shape (n_distances, n_rows)."""
+        rows, n_squared = np.arange(len(chunk.z)), len(self.maps) - self.is_partial
+        distances = mixed_squares(chunk.z, rows, self.maps, self.mix, n_squared)
+        if self.is_partial:
+            # By Pythagoras. The last image has moved the length's origin to the centre.
+            np.fmax(distances[ORTHOGONAL] + chunk.leverage, 0, out=distances[ORTHOGONAL])
         return distances
 
     def lengths(self, offset: Floats) -> Floats:
         """Return the squared distances of the point that lies so far from the centre."""
-        squares = self.mix @ np.square(self.maps[:, 1:] @ offset)
+        squares = np.square(self.maps[:, 1:] @ offset)
         if self.is_partial:
-            squares[ORTHOGONAL] += offset @ offset
-        return squares
+            squares[-1] = offset @ offset
+        return self.mix @ squares
 
 
 @dataclass(frozen=True)

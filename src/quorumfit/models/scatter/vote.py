@@ -32,7 +32,7 @@ class Vote:
 
     sampler: Sampler
     problem: Problem
-    metrics: Metric
+    metrics: tuple[Metric, ...]
     shares: Floats  # (n_candidates, 1, n_distances): of each distance in a total whose median is 1
     n_shards: int
 
@@ -41,13 +41,13 @@ class Vote:
         cls, candidates: list[Estimate], sampler: Sampler, problem: Problem, n_shards: int
     ) -> "Vote":
         metrics, laws = zip(*(metric_of(problem, one) for one in candidates), strict=True)
-        maps, mixes = np.array([m.maps for m in metrics]), np.array([m.mix for m in metrics])
         shares = np.array([[law.shares / (law.dofs.sum() - 2 / 3)] for law in laws])
-        return cls(sampler, problem, Metric(maps, mixes, problem.is_partial), shares, n_shards)
+        return cls(sampler, problem, metrics, shares, n_shards)
 
     def __call__(self, shard: Shard) -> Ballot:
         sample, density = self.sampler.draw(shard, self.problem.frame)
-        totals = self.shares @ self.metrics.distances(starting_rows(sample, self.problem)[0])
+        rows = starting_rows(sample, self.problem)[0]
+        totals = self.shares @ np.array([metric.distances(rows) for metric in self.metrics])
         return Ballot.of(totals[:, 0], density, self.n_shards)
 
     def screen(self, answer: Ballot, n_rows: int | None) -> None:
