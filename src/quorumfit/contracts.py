@@ -1,5 +1,6 @@
 """The protocols and value types through which data, engines, models and the driver meet."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -63,8 +64,9 @@ class Block:
         """Divide `rows` into runs of about this size, which on request hold whole sites."""
         starts: Any = range(0, len(self.rows), size)
         if by_site and self.sites is not None and len(starts) > 1:
-            sites = self.sites[self.rows]
-            starts = np.unique(np.searchsorted(sites, sites[::size]))
+            site_of = self.sites.item
+            firsts = {bisect_left(self.rows, site_of(row), key=site_of) for row in self.rows[::size]}
+            starts = sorted(firsts)
         return (self.rows[start:stop] for start, stop in pairwise([*starts, len(self.rows)]))
 
 
@@ -105,7 +107,10 @@ class Shard(Protocol):
 
 
 class Question(Protocol[Answer]):
-    """What one round asks of every shard. It pickles, and its answer is a small summary."""
+    """What one round asks of every shard. It pickles, and its answer is a small summary.
+
+    If it has a true attribute `is_poll`, a sample of very many shards may answer for all.
+    """
 
     def __call__(self, shard: Any) -> Answer:
         """Compute the answer, where the shard's rows are."""
@@ -148,7 +153,7 @@ class Answers(Generic[Answer]):
 
     shards: list[int]  # the position of each shard that answered
     values: list[Answer]
-    n_rows: Floats  # each one's size, incomplete rows included
+    n_rows: Floats  # each one's size, incomplete rows included; in a poll, the rows it stands for
     verified: bool  # False when those sizes rest on the shards' own word
 
 

@@ -39,6 +39,7 @@ class Survey:
 
     sampler: Sampler
     n_shards: int
+    is_poll = True
 
     @property
     def _count(self) -> int:

@@ -1,4 +1,8 @@
-"""Cholesky factors of semidefinite matrices, in which the first of several aliases is kept."""
+"""Cholesky factors of semidefinite matrices, in which the first of several aliases is kept.
+
+Inner loops have unsigned indices, which need no test for wrapping, and no slices, whose reference
+counts would cost more than a short row's arithmetic.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,49 +24,43 @@ def factor(
     Only the lower triangle of `gram` is read. The row of an alias, or of a column whose pivot is
     below its `floor`, is zero. Zeros are skipped, so levels cost little when they come first.
     """
-    size = len(order)
-    for a in range(size):
-        for b in range(a, size):
-            root[a, b] = gram[max(order[a], order[b]), min(order[a], order[b])]
+    size, rank = np.uintp(len(order)), 0
+    for a in range(len(order)):
+        for b in range(np.uintp(a), size):
+            root[a, b] = gram[np.uintp(max(order[a], order[b])), np.uintp(min(order[a], order[b]))]
         root[a, a] += ridge[order[a]]
-    rank = 0
-    for a in range(size):
-        row, term = root[a, a:], order[a]
-        usable = row[0] > ALIAS_TOLERANCE * gram[term, term] + floor[term] + LARGEST**-2
-        scale = 1 / np.sqrt(row[0]) if usable else 0.0
+    for a in range(len(order)):
+        term = order[a]
+        usable = root[a, a] > ALIAS_TOLERANCE * gram[term, term] + floor[term] + LARGEST**-2
+        scale = 1 / np.sqrt(root[a, a]) if usable else 0.0
         rank += usable
-        for b in range(len(row)):
-            row[b] *= scale
-        for b in range(1, len(row)):
-            if row[b] != 0:
-                share, source, target = row[b], row[b:], root[a + b, a + b :]
-                for c in range(len(source)):
-                    target[c] -= share * source[c]
+        for b in range(np.uintp(a), size):
+            root[a, b] *= scale
+        for b in range(np.uintp(a + 1), size):
+            share = root[a, b]
+            if share != 0:
+                for c in range(np.uintp(b), size):
+                    root[b, c] -= share * root[a, c]
     return rank
 
 
 @kernel(fastmath=FAST_MATH, error_model="numpy")
 def solve(root: Floats, order: NDArray[np.intp], right: Floats, answer: Floats) -> None:
     """Solve with `factor`'s root. Aliases, and terms outside `order`, come out as zero."""
-    size = len(order)
-    work = np.empty(size)
-    for a in range(size):
+    size, work = np.uintp(len(order)), np.empty(len(order))
+    for a in range(len(order)):
         work[a] = right[order[a]]
-    for a in range(size):
-        row, rest = root[a, a + 1 :], work[a + 1 :]
-        value = work[a] / root[a, a] if root[a, a] > 0 else 0.0
-        work[a] = value
-        for b in range(len(row)):
-            rest[b] -= value * row[b]
-    for a in range(len(answer)):
-        answer[a] = 0.0
-    for a in range(size - 1, -1, -1):
-        row, rest = root[a, a + 1 :], work[a + 1 :]
+    for a in range(len(order)):
+        work[a] = value = work[a] / root[a, a] if root[a, a] > 0 else 0.0
+        for b in range(np.uintp(a + 1), size):
+            work[b] -= value * root[a, b]
+    for term in range(len(answer)):
+        answer[term] = 0.0
+    for a in range(len(order) - 1, -1, -1):
         value = work[a]
-        for b in range(len(row)):
-            value -= row[b] * rest[b]
-        work[a] = value / root[a, a] if root[a, a] > 0 else 0.0
-        answer[order[a]] = work[a]
+        for b in range(np.uintp(a + 1), size):
+            value -= root[a, b] * work[b]
+        work[a] = answer[order[a]] = value / root[a, a] if root[a, a] > 0 else 0.0
 
 
 @kernel()

@@ -89,13 +89,12 @@ def whiten(points: Floats, ridge: Floats, keep: Flags, images: Floats, lengths: 
     factor(scatter, zeros, zeros, order, root)
     for a in range(size):
         inverse = 1 / root[a, a] if root[a, a] > 0 else 0.0
-        source = whitener[a, : a + 1]
         for c in range(a + 1):
-            source[c] *= inverse
-        for b in range(a + 1, size):
-            share, target = root[a, b], whitener[b]
+            whitener[a, c] *= inverse
+        for b in range(np.uintp(a + 1), np.uintp(size)):
+            share = root[a, b]
             for c in range(a + 1):
-                target[c] -= share * source[c]
+                whitener[b, c] -= share * whitener[a, c]
     np.dot(offsets, whitener.T, images)
     for i in range(n_points):
         length = 0.0

@@ -87,6 +87,23 @@ def count_residuals(
 
 
 @kernel(error_model="numpy")
+def rescaled(counts: Floats, ratios: Floats) -> Floats:
+    """Restate each stratum's histograms in a unit that is so many times as large."""
+    moved = np.zeros(counts.shape)
+    for at in range(len(counts)):
+        shift = min(max(-np.log(ratios[at]) / BIN, -N_BINS), N_BINS)
+        whole = int(np.floor(shift))
+        for side in range(counts.shape[1]):
+            for b in range(N_BINS):
+                upper_share = counts[at, side, b] * (shift - whole)
+                moved[at, side, min(max(b + whole, 0), N_BINS - 1)] += (
+                    counts[at, side, b] - upper_share
+                )
+                moved[at, side, min(max(b + whole + 1, 0), N_BINS - 1)] += upper_share
+    return moved
+
+
+@kernel(error_model="numpy")
 def find_collapse(counts: Floats, keep: float, width: int, drop: float) -> tuple[float, bool]:
     """Return the place, in bins, at which honest sizes end, and whether any row lies past it.
 
@@ -167,22 +184,25 @@ def _next_row(counts: Floats, b: int) -> int:
 
 @kernel(error_model="numpy")
 def truncated_scales(
-    below: Floats, share: float, unit: float, limit: float, scales: Floats, n_rows: Floats
+    counts: Floats, share: float, unit: float, limit: float, scales: Floats, n_rows: Floats
 ) -> None:
-    """Find, for each cumulative histogram, the scale of the sizes within `limit` times that scale.
+    """Find, for each stratum's histograms, the scale of the sizes within `limit` times that scale.
 
     The scale is their quantile `share`, over `unit`. Also give the number of those sizes.
     """
-    for at in range(len(below)):
-        counts, scale = below[at], 1.0
+    below = np.zeros(N_BINS + 1)
+    for at in range(len(counts)):
+        scale = 1.0
+        for b in range(N_BINS):
+            below[b + 1] = below[b] + (counts[at, 0, b] + counts[at, 1, b])
         for _ in range(8):
             place = min(max((np.log(limit * scale) - LOWEST) / BIN, 1.0), N_BINS - 1e-9)
             b = int(place)
-            n_rows[at] = counts[b] + (place - b) * (counts[b + 1] - counts[b])
+            n_rows[at] = below[b] + (place - b) * (below[b + 1] - below[b])
             if not n_rows[at] > 0:
                 break
-            while counts[b] > share * n_rows[at]:
+            while below[b] > share * n_rows[at]:
                 b -= 1
-            place = b + (share * n_rows[at] - counts[b]) / (counts[b + 1] - counts[b])
+            place = b + (share * n_rows[at] - below[b]) / (below[b + 1] - below[b])
             scale = np.exp(LOWEST + BIN * place) / unit
         scales[at] = scale

@@ -6,7 +6,7 @@ The terms are the columns of z, then the levels of each category, which start at
 import numpy as np
 from numpy.typing import NDArray
 
-from quorumfit.contracts import Floats
+from quorumfit.contracts import Floats, Ints
 from quorumfit.numerics.compiling import kernel
 from quorumfit.numerics.standardize import FAST_MATH
 from quorumfit.numerics.tiles import TILE, add_tile, aligned_zeros, padded
@@ -117,3 +117,8 @@ def mixed_squares(
                     total += mix[d, a] * images[t, a]
                 out[d, start + t] = total
     return out
+
+
+def lengths(z: Floats, rows: Ints, maps: Floats) -> Floats:
+    """Return the length of maps @ row, for some ascending rows of z."""
+    return np.sqrt(mixed_squares(z, rows, maps, np.ones((1, len(maps))), len(maps))[0])

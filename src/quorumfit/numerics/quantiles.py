@@ -48,6 +48,11 @@ def weighted_median(values: Floats, weights: Floats) -> Floats:
     return lower / 2 + upper / 2
 
 
+def median(values: Floats) -> float:
+    """Return the median of a few values, in a tenth of the time of NumPy's."""
+    return float(middle(np.sort(values)))
+
+
 def middle(ordered: Floats) -> Floats:
     """Return the median of values that are sorted along the first axis."""
     return ordered[(len(ordered) - 1) // 2] / 2 + ordered[len(ordered) // 2] / 2

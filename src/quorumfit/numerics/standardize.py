@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from quorumfit.contracts import Floats
 from quorumfit.numerics.compiling import kernel
+from quorumfit.numerics.tiles import prefetch
 
 #: Lets loops vectorise, while NaN and infinity keep their meaning.
 FAST_MATH = {"reassoc", "contract", "nsz"}
@@ -12,6 +13,8 @@ FAST_MATH = {"reassoc", "contract", "nsz"}
 LARGEST = 1e30
 #: Cells that are stored by columns, as a DataFrame's are, are gathered this many rows at a time.
 _BATCH = 256
+#: Scattered rows are asked for this far ahead. Past so many cells, the processor does that itself.
+_AHEAD, _MOST_FETCHED = np.uintp(24), 64
 
 
 @kernel(fastmath=FAST_MATH, error_model="numpy")
@@ -32,6 +35,8 @@ def standardize(
     one, last = np.uintp(1), n_columns - 1
     for start in range(0, len(rows), _BATCH):
         batch = range(np.uintp(start), np.uintp(min(start + _BATCH, len(rows))))
+        span = rows[min(start + _BATCH, len(rows)) - 1] - rows[start]
+        is_scattered = not (is_by_columns or 0 <= span < _BATCH) and n_columns > 0
         for j in range(0, n_columns * is_by_columns, 4):  # Four fill half of a line of the cache.
             a, b = np.uintp(j), np.uintp(min(j + 1, last))
             c, d = np.uintp(min(j + 2, last)), np.uintp(min(j + 3, last))
@@ -41,6 +46,10 @@ def standardize(
                 z[t, c + one], z[t, d + one] = numbers[i, c], numbers[i, d]
         for t in batch:
             i, total = np.uintp(rows[t]), 0.0
+            if is_scattered and t + _AHEAD < len(rows):
+                for j in range(0, min(n_columns, _MOST_FETCHED), 8):
+                    prefetch(numbers, rows[t + _AHEAD], j)
+                prefetch(numbers, rows[t + _AHEAD], last)
             for j in range(np.uintp(n_columns)):
                 cell = z[t, j + one] if is_by_columns else numbers[i, j]
                 z[t, j + one] = value = (cell - origin[j]) * factor[j]

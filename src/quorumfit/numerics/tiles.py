@@ -1,8 +1,8 @@
-"""The register tile on which the dense products of a pass are built.
+"""What the kernels need of the processor, and Numba does not give: register tiles, and prefetching.
 
 BLAS packs its operands for large, square matrices. Ours have few columns, and want only some of
-their rows. Numba's vectoriser cannot keep a tile's sums in registers, so this loop is given to it
-as LLVM vectors, which compile on any processor (Goto and van de Geijn, 2008).
+their rows, so the dense products of a pass are built on a tile of our own (Goto and van de Geijn,
+2008). It is written in LLVM's vectors, which compile on any processor.
 """
 
 from typing import Any
@@ -75,3 +75,18 @@ def _emit_tile(context: Any, builder: Any, signature: Any, arguments: Any) -> No
                 builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)
         for target, total in zip(targets, sums, strict=True):
             builder.store(builder.load(total), target, align=8)
+
+
+@_intrinsic
+def prefetch(_: Any, matrix: Any, row: Any, column: Any) -> Any:
+    """Ask for a cell to be brought into the cache, without waiting for it. For kernels only."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        array, whole = context.make_array(matrix)(context, builder, arguments[0]), ir.IntType(32)
+        cell = cgutils.get_item_pointer(context, builder, matrix, array, arguments[1:])
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, whole, whole, whole])
+        call = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        # For reading, into the nearest cache, of data.
+        builder.call(call, [builder.bitcast(cell, cgutils.voidptr_t), *map(whole, (0, 3, 1))])
+
+    return types.void(matrix, types.intp, types.intp), emit

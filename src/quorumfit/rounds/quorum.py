@@ -15,6 +15,8 @@ from quorumfit.rounds.progress import watcher
 #: A shard that fails this many rounds running, each with its retry, is asked no more.
 _MAX_STRIKES = 3
 _MOST_CAUSES = 20
+#: If 40% of all shards are bad, most of so many are so three times in a million.
+MOST_POLLED = 512
 
 
 @dataclass(frozen=True)
@@ -66,17 +68,33 @@ class Quorum:
 
     def ask(self, question: Question[Answer], stage: str) -> Answers[Answer]:
         self.n_rounds += 1
-        replies = self._collect(question, self._shards, stage)
+        is_poll = len(self._shards) > MOST_POLLED and getattr(question, "is_poll", False)
+        sizes = self._poll() if is_poll else {key: self.n_rows.get(key, 0) for key in self._shards}
+        replies = self._collect(question, {key: self._shards[key] for key in sizes}, stage)
         failed = {key: self._shards[key] for key in replies if replies[key].status == "failed"}
         if failed:
             replies |= self._collect(question, failed, stage)
         good = sorted(key for key in replies if replies[key].status == "ok")
         for key, reply in replies.items():
             self._book(key, reply, stage)
-        if 2 * len(good) <= len(self.labels):
-            raise self._no_majority(replies, len(good), stage)
-        n_rows = np.array([self.n_rows.get(key, 0) for key in good], dtype=np.float64)
+        if 2 * len(good) <= (n_asked := len(sizes if is_poll else self.labels)):
+            raise self._no_majority(replies, f"{len(good)} of {n_asked}", stage)
+        n_rows = np.array([sizes[key] for key in good], dtype=np.float64)
         return Answers(good, [replies[key].answer for key in good], n_rows, self.verified)
+
+    def _poll(self) -> dict[int, float]:
+        """Choose shards evenly by their rows, and say how many rows each one stands for.
+
+        A shard that may have overstated its size is no likelier to be chosen for that.
+        """
+        keys, sizes = np.array([(key, self.n_rows.get(key, 0)) for key in self._shards]).T
+        chances = sizes if self.verified else sizes > 0
+        ends = np.cumsum(chances) * (MOST_POLLED / max(chances.sum(), 1))
+        # Each equal stretch has a lot of its own, or shards that alternate could all be missed.
+        lots = np.arange(MOST_POLLED) + np.random.default_rng(0).random(MOST_POLLED)
+        chosen, hits = np.unique(np.searchsorted(ends[:-1], lots), return_counts=True)
+        n_rows = hits * sizes[chosen] / np.diff(ends, prepend=0)[chosen].clip(1e-300)
+        return dict(zip(keys[chosen].tolist(), n_rows.tolist(), strict=True))
 
     def _collect(
         self, question: Question[Any], shards: Mapping[int, Any], stage: str
@@ -124,7 +142,7 @@ class Quorum:
             return f"{type(error).__name__}: {error.strerror}: {PurePath(str(error.filename)).name}"
         return f"{type(error).__name__}: {error}"
 
-    def _no_majority(self, replies: dict[int, Reply], n_good: int, stage: str) -> BaseException:
+    def _no_majority(self, replies: dict[int, Reply], tally: str, stage: str) -> BaseException:
         errors = [reply.error for reply in replies.values()]
         common = len({type(error) for error in errors}) == 1 and errors[0]
         if common and not isinstance(common, BadReply | QuorumError):
@@ -133,7 +151,7 @@ class Quorum:
         if len(causes) > _MOST_CAUSES:
             causes[_MOST_CAUSES:] = [f"  and {len(causes) - _MOST_CAUSES:,} more"]
         return QuorumError(
-            f"Only {n_good} of {len(self.labels)} shards gave a usable reply in the {stage} "
+            f"Only {tally} shards gave a usable reply in the {stage} "
             "round, and a fit needs a majority. Mend or remove these:\n" + "\n".join(causes)
         )
 

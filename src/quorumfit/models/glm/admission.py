@@ -13,6 +13,7 @@ from quorumfit.models.frame import Chunk
 from quorumfit.models.glm.estimate import ERRORS, Estimate, Judged
 from quorumfit.models.glm.multinomial import NoisyLabels, label_family
 from quorumfit.models.robust.leverage import FarRows
+from quorumfit.models.screens import require, require_finite
 from quorumfit.numerics.by_group import evenly_by_group, sum_by_group
 from quorumfit.numerics.compiling import kernel
 
@@ -27,7 +28,7 @@ _ONE_SIDED = 0.8
 _NEGLIGIBLE = 0.25
 #: So many rows of a group settle the matter, and a shard weighs no more.
 _ENOUGH = 1_000
-_NO_ROWS = np.empty((13, 0))
+_N_SUMS, _SCORES, _VARIANCES, _COUNTS = 13, slice(5), slice(5, 10), slice(10, 13)
 
 
 @dataclass(frozen=True)
@@ -38,15 +39,18 @@ class Evidence:
     with a wide tolerance.
     """
 
-    scores: Floats  # (5, n_groups), outwards
-    variances: Floats  # (5, n_groups)
-    #: (3, n_groups): the rows whose predictor falls for lying far out; rises; and misses widely
-    counts: Floats
+    #: (13, n_groups): five scores, outwards, and their variances. Then the rows whose predictor
+    #: falls for lying far out; those whose predictor rises; and those that miss widely.
+    sums: Floats
     totals: Floats  # (n_classes, n_groups), if the rows have labels
 
     def __add__(self, other: "Evidence") -> "Evidence":
-        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
-        return Evidence(*(a + b for a, b in pairs))
+        return Evidence(self.sums + other.sums, self.totals + other.totals)
+
+    def screen(self, n_groups: int, n_classes: int) -> None:
+        require_finite(self.sums, (_N_SUMS, n_groups), "evidence")
+        require_finite(self.totals, (n_classes, n_groups), "evidence")
+        require(self.sums[_VARIANCES].min() >= 0, "it has a negative variance")
 
     def admits(self, n_wild: int, is_normal: bool, has_normal_noise: bool) -> Flags:
         """Flag the groups that the near rows do not contradict.
@@ -56,18 +60,19 @@ class Evidence:
         extended, unless features and noise are otherwise normal. Among features that are, a group
         that follows only on average, while most of its rows miss, is not real either.
         """
-        unmoved, *others = self.scores / np.sqrt(self.variances + 0.1) / _SIGNIFICANT
+        scores, variances, counts = self.sums[_SCORES], self.sums[_VARIANCES], self.sums[_COUNTS]
+        unmoved, *others = scores / np.sqrt(variances + 0.1) / _SIGNIFICANT
         agrees, roughly = ((least > -1) & (most < 1) for least, most in (others[:2], others[2:]))
-        follows = (np.abs(unmoved) > 1) & (np.abs(self.scores[0]) > self.variances[0])
-        n_rows = self.counts[:2].sum(axis=0)
-        is_one_sided = self.counts[:2].max(axis=0) > _ONE_SIDED * n_rows
+        follows = (np.abs(unmoved) > 1) & (np.abs(scores[0]) > variances[0])
+        n_rows = counts[:2].sum(axis=0)
+        is_one_sided = counts[:2].max(axis=0) > _ONE_SIDED * n_rows
         is_wild = np.arange(len(follows)) < n_wild
         passes = np.where(
             is_wild,
             agrees & follows,
             agrees | (roughly & is_one_sided & (not (is_normal and has_normal_noise))),
         )
-        return passes & (n_rows > 2 * self.counts[2] * is_normal)
+        return passes & (n_rows > 2 * counts[2] * is_normal)
 
 
 class EvidenceSum:
@@ -90,17 +95,20 @@ class EvidenceSum:
         if entering is None:
             picks = evenly_by_group(far.groups, self._n_wanted)
             far = far if len(picks) == len(far.rows) else far.take(picks)
-        parts = _row_evidence(self._estimate, judged, chunk, far) if len(far.rows) else _NO_ROWS
-        sums = by_group(parts)
-        own = Evidence(sums[:5], sums[5:10], sums[10:], totals)
+        parts = np.empty((_N_SUMS, len(far.rows)))
+        if len(far.rows):
+            _set_evidence(self._estimate, judged, chunk, far, parts)
+        own = Evidence(by_group(parts), totals)
         self.total = own if self.total is None else self.total + own
         if entering is None:
             return far.rows[:0]
         return far.rows[entering[far.groups] & (parts[1] > -ERRORS) & (parts[2] < ERRORS)]
 
 
-def _row_evidence(estimate: Estimate, judged: Judged, chunk: Chunk, far: FarRows) -> Floats:
-    """Return, in a column for each far row, its scores, variances and counts of `Evidence`."""
+def _set_evidence(
+    estimate: Estimate, judged: Judged, chunk: Chunk, far: FarRows, parts: Floats
+) -> None:
+    """Set a column of `parts` to each far row's share of the sums of `Evidence`."""
     family, weighting, shifts = estimate.family, estimate.weighting, estimate.shifts(far.outward)
     there, doubt = judged.rows.take(far.rows), estimate.margins(chunk, far.rows, far.mean)
     base = there.moved(-shifts)
@@ -116,13 +124,11 @@ def _row_evidence(estimate: Estimate, judged: Judged, chunk: Chunk, far: FarRows
         likelihood = moved.likelihood
         along = (likelihood.scores[: len(outwards)] * outwards).sum(axis=0)
         information = sum(likelihood.curvature(d, d) * u**2 for d, u in enumerate(outwards))
-    bound, parts = np.maximum(ERRORS * np.sqrt(information), 1), np.empty((13, len(doubt)))
-    parts[:5].ravel()[:] = np.minimum(np.maximum(along, -bound), bound)
-    parts[5:10].ravel()[:] = information
+    bound = np.maximum(ERRORS * np.sqrt(information), 1)
+    parts[_SCORES].ravel()[:] = np.minimum(np.maximum(along, -bound), bound)
+    parts[_VARIANCES].ravel()[:] = information
     misses = weighting.outlyingness(there, judged.scales[far.rows])
-    parts[10], parts[11] = shifts[0] < 0, shifts[0] >= 0
-    parts[12] = misses > weighting.tolerance + doubt / scales
-    return parts
+    parts[_COUNTS] = shifts[0] < 0, shifts[0] >= 0, misses > weighting.tolerance + doubt / scales
 
 
 @kernel(error_model="numpy")

@@ -5,8 +5,6 @@ lowers it.
 """
 
 from dataclasses import replace
-from functools import reduce
-from operator import add
 
 import numpy as np
 
@@ -84,17 +82,21 @@ class Descent:
         self._age[fresh], self.wants_information = 0, len(fresh) < len(replies)
         lost = np.flatnonzero(had_sums & ~self.heard).tolist()
         for at, target in enumerate(self.targets):
-            quadratics = target.quadratics
+            quadratics, target.table_shape = (
+                target.quadratics,
+                target.estimate.weighting.table_shape,
+            )
             for shard in fresh:
                 target.sums[shard] = sums = replies[shard][at]
                 quadratics.scores[shard] = sums.score
                 if sums.information is not None:
                     quadratics.informations[shard], target.drift = sums.information, 0.0
+                    target.sums[shard] = replace(sums, information=None)  # One copy is enough.
             for shard in lost:
                 target.sums.pop(shard, None)
                 quadratics.informations[shard] = quadratics.scores[shard] = 0
             if self._tests_shards:
-                quadratics.solve(fresh + lost)
+                quadratics.solve(slice(None) if len(fresh) == len(self.kept) else fresh + lost)
 
     @property
     def _tests_shards(self) -> bool:
@@ -203,9 +205,7 @@ class Descent:
 
     def table(self, sizes: Sizes, kept: Flags, at: int = 0) -> Floats:
         """Return the pooled histogram of the latest round, in effective rows."""
-        target, shares = self.targets[at], sizes.to_whole * sizes.fraction * kept
-        fresh = np.flatnonzero(self._age == 0).tolist()
-        return reduce(add, (shares[shard] * target.sums[shard].table for shard in fresh))
+        return self.targets[at].table(sizes.to_whole * sizes.fraction * kept * (self._age == 0))
 
     def _retune(self, target: Target, sizes: Sizes) -> float:
         """Update a target's weighting. Return about how far that will move the fit."""

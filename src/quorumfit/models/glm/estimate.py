@@ -12,6 +12,7 @@ from quorumfit.models.glm.family import Family
 from quorumfit.models.glm.rows import Rows
 from quorumfit.models.glm.weighting import ResidualWeighting, Weighting
 from quorumfit.models.robust.leverage import FarRows
+from quorumfit.numerics.products import lengths
 
 #: A prediction is uncertain by this many of its standard errors.
 ERRORS = 3.0
@@ -79,9 +80,9 @@ class Estimate:
 
     def margins(self, chunk: Chunk, rows: Ints, mean: Floats) -> Floats:
         """Return by how much some rows' predictors are uncertain, beside that at the `mean`."""
-        errors = chunk.z.take(rows, axis=0) @ self.slope_errors
-        errors -= mean @ self.slope_errors
-        return ERRORS * np.sqrt(np.einsum("ij,ij->i", errors, errors))
+        maps = self.slope_errors.T.copy()
+        maps[:, 0] -= maps @ mean
+        return ERRORS * lengths(chunk.z, rows, maps)
 
     def judge(self, rows: Rows, chunk: Chunk, far: FarRows, is_normal: bool) -> Judged:
         """Decide which far cells are real: those whose targets follow them out.

@@ -30,8 +30,12 @@ def shift_in_words(fit: GlmFit, offset: float) -> str:
 class Profiles:
     """The mean products of the terms on each shard, by which differences of fit are weighed."""
 
-    def __init__(self, shards: Ints, grams: Floats, has_levels: bool) -> None:
-        self._grams, self._has_levels = dict(zip(shards.tolist(), grams, strict=True)), has_levels
+    def __init__(self, shards: Ints, grams: Floats, pooled: Floats, has_levels: bool) -> None:
+        self._grams = dict(zip(shards.tolist(), grams, strict=True))
+        self._pooled, self._has_levels = pooled, has_levels
+
+    def __contains__(self, shard: int) -> bool:
+        return shard in self._grams
 
     def reasons(
         self, tallies: Mapping[int, Tally], kept: Flags, fit: GlmFit, names: list[str]
@@ -51,7 +55,8 @@ class Profiles:
         if len(fit.predictors) > 1 or not np.isfinite(fit.shard_thetas[shard]).all():
             return ""
         (predictor,), (own,) = fit.predictors, fit.shard_thetas[shard]
-        gram = self._grams[shard] / max(self._grams[shard][0, 0], 1e-300)
+        gram = self._grams.get(shard, self._pooled)
+        gram = gram / max(gram[0, 0], 1e-300)
         theta, constant = predictor.theta, np.eye(1, len(own))[0]
         if self._has_levels:
             own, theta = own * (1 - constant), theta * (1 - constant)

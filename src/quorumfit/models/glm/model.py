@@ -1,11 +1,12 @@
 """The generalised linear model as the driver sees it."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from quorumfit.contracts import Answers, Flags, Floats, Layout, Outcome, Question, TooFewRows
+from quorumfit.contracts import Answers, Flags, Floats, Layout, Outcome, Question, Tally, TooFewRows
 from quorumfit.models.design import Design
 from quorumfit.models.glm import findings, result
 from quorumfit.models.glm.descent import Descent
@@ -21,7 +22,8 @@ from quorumfit.models.glm.refinement import Refinement
 from quorumfit.models.glm.sites import findings as site_findings
 from quorumfit.models.glm.sites.effects import with_site_effects
 from quorumfit.models.glm.start import N_FUSED, Opinion, Proposal, Propose, Vote, candidates
-from quorumfit.models.glm.sums import Summarize, Summary
+from quorumfit.models.glm.summarize import Summarize
+from quorumfit.models.glm.sums import Summary
 from quorumfit.models.glm.tuning import STANDARD_TUNING, Tuner
 from quorumfit.models.glm.weighting import LabelWeighting, ResidualWeighting
 from quorumfit.models.robust import vote
@@ -181,13 +183,11 @@ class GlmModel:
         refinement.absorb(audits)
         descent = refinement.descent
         is_bundled = bool(self._layout.bundles)
-        own_fits = self._shard_thetas[: 0 if is_bundled else None]
-        if len(own_fits) > 1 and self._settings.has_log_link:
-            own_fits = result.one_step_fits(descent.targets[0])
+        tallies: Any = {j: one.tally for j, one in zip(audits.shards, audits.values, strict=True)}
+        own_fits = self._own_fits(tallies)[: 0 if is_bundled else None]
         fit, check = result.conclude(self._audit, descent, audits, own_fits)
         if self._settings.site_effects:
             fit = with_site_effects(fit, descent)
-        tallies: Any = {j: one.tally for j, one in zip(audits.shards, audits.values, strict=True)}
         n_rows = sum(tally.n_rows for tally in tallies.values())
         n_off = sum(tally.n_outliers for tally in tallies.values())
         notes = findings.degeneracies(fit, self._names, n_rows, n_off)
@@ -200,6 +200,24 @@ class GlmModel:
         return Outcome(
             fit, tallies, rejected | site_findings.absurd_levels(descent, fit), notes, check
         )
+
+    def _own_fits(self, tallies: Mapping[int, Tally]) -> Floats:
+        """Return the shards' proposals, or else one-step fits, or else NaN.
+
+        Under a log link the proposals are fits to the targets' logarithms, and aim at another mean.
+        """
+        targets, has_log_link = self._refinement.descent.targets, self._settings.has_log_link
+        if has_log_link and self._n_shards > 1:
+            return result.one_step_fits(targets, has_log_link)
+        own = self._shard_thetas.copy()
+        unheard = [
+            j
+            for j, one in tallies.items()
+            if j not in self._profiles and 2 * one.n_outliers < one.n_rows
+        ]
+        if unheard:
+            own[unheard] = result.one_step_fits(targets, has_log_link)[unheard]
+        return own
 
     def resume(self) -> Question[Any] | None:
         return self._refinement.question if self._refinement.step() else None
@@ -242,7 +260,7 @@ class GlmModel:
         self._totals = np.tensordot(weights / weights.sum(), [one.totals for one in heard], 1)
         self._shard_thetas = np.full((self._n_shards, *thetas.shape[1:]), np.nan)
         self._shard_thetas[shards[self._able(heard)]] = thetas[self._able(heard)]
-        self._profiles = findings.Profiles(shards, grams, self._settings.site_effects)
+        self._profiles = findings.Profiles(shards, grams, self._metric, self._settings.site_effects)
         return estimates, heard
 
     def _able(self, proposals: list[Proposal]) -> Flags:

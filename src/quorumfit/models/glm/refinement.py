@@ -16,7 +16,7 @@ from quorumfit.models.glm.label_noise import noisy_curve, shows_noise
 from quorumfit.models.glm.levels import MOST_AT_ONCE, Recenter, lost_levels
 from quorumfit.models.glm.multinomial import NoisyLabels
 from quorumfit.models.glm.problem import Problem
-from quorumfit.models.glm.sums import Summarize
+from quorumfit.models.glm.summarize import Summarize
 from quorumfit.models.glm.target import Sizes, Target
 from quorumfit.models.robust.leverage import Limits
 from quorumfit.models.robust.trimming import has_normal_core, should_trim
@@ -229,7 +229,7 @@ class Refinement:
         votes: list[Evidence] = []
         for target in descent.targets:
             found = [s.evidence for j, s in target.sums.items() if descent.kept[j] and s.evidence]
-            if not (found := [one for one in found if one.scores.shape[1] == len(admitted)]):
+            if not (found := [one for one in found if one.sums.shape[1] == len(admitted)]):
                 return False
             votes.append(reduce(add, found))
             if not settings.is_numeric:

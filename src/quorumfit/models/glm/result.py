@@ -13,7 +13,8 @@ from quorumfit.models.glm.estimate import Estimate
 from quorumfit.models.glm.fit import GlmFit, NoiseShape, shown
 from quorumfit.models.glm.newton import NormalEquations
 from quorumfit.models.glm.predictor import Predictor
-from quorumfit.models.glm.sums import Summarize, Summary
+from quorumfit.models.glm.summarize import Summarize
+from quorumfit.models.glm.sums import Summary
 from quorumfit.models.glm.target import Target
 from quorumfit.models.glm.weighting import ResidualWeighting
 from quorumfit.models.robust.cut import within
@@ -252,9 +253,7 @@ def conclude(
     ]
     estimates, scale, shape = [one.solution.estimate for one in closings], 1.0, None
     if problem.settings.is_numeric:
-        weighting, scale, shape = closings[0].noise(
-            first.pooled(lambda sums: sums.table, answered * kept)
-        )
+        weighting, scale, shape = closings[0].noise(first.table(answered * kept))
         root = np.sqrt(problem.frame.precision_unit or 1)  # The fit speaks of a weight of one.
         variance, resolution = weighting.variance.times(root), weighting.resolution * root
         weighting, scale = (
@@ -283,23 +282,25 @@ def conclude(
         joint_covariances=closings[0].joint,
     )
     is_finite = all(np.isfinite(one.theta).all() for one in fit.predictors)
-    flagged = _outlier_share(audit, answers)
+    flagged = _outlier_share(audit, answers, first.table(answered))
     return fit, Check(is_finite, flagged, problem.settings.max_outliers, fit.r_squared)
 
 
-def one_step_fits(target: Target) -> Floats:
-    """Return each shard's own fit under a log link, by one step from the common one; else NaN.
+def one_step_fits(targets: list[Target], has_log_link: bool) -> Floats:
+    """Return each shard's own thetas, by one Newton step from the common ones."""
+    fits = []
+    for target in targets:
+        informations, steps = target.quadratics.informations, target.quadratics.steps
+        if has_log_link:  # The step is that of the mean, whose logarithm is wanted.
+            with np.errstate(divide="ignore", invalid="ignore"):
+                excess = np.einsum("ki,ki->k", informations[:, 0], steps) / informations[:, 0, 0]
+                steps = steps * (np.log1p(excess.clip(-0.999)) / excess)[:, None]
+        own = target.estimate.parameters + target.equations.in_frame(steps.T).T
+        fits.append(own[:, : target.equations.n_slopes].reshape(-1, *target.estimate.thetas.shape))
+    return np.concatenate(fits, axis=1)
 
-    The shards' proposals are fits to the targets' logarithms, which aim at another mean.
-    """
-    informations, steps = target.quadratics.informations, target.quadratics.steps
-    with np.errstate(divide="ignore", invalid="ignore"):
-        excess = np.einsum("ki,ki->k", informations[:, 0], steps) / informations[:, 0, 0]
-        shrunk = steps * (np.log1p(excess.clip(-0.999)) / excess)[:, None]
-    return (target.estimate.parameters + target.equations.in_frame(shrunk.T).T)[:, None]
 
-
-def _outlier_share(audit: Summarize, answers: Answers[Summary]) -> float:
+def _outlier_share(audit: Summarize, answers: Answers[Summary], table: Floats) -> float:
     """Return the share of flagged rows, or if a majority fits only by chance, of those that miss.
 
     A tight minority, and the rows that happen to cross its fit, can pass for a majority.
@@ -310,6 +311,6 @@ def _outlier_share(audit: Summarize, answers: Answers[Summary]) -> float:
     weighting = audit.estimates[0].weighting
     if not isinstance(weighting, ResidualWeighting):
         return share
-    sizes = sum(one.sums[0].table.sum(axis=(0, 1, 2)) for one in answers.values)
+    sizes = table.sum(axis=(0, 1, 2))
     by_chance = sizes @ (within(2 * weighting.cutoff) - within(weighting.cutoff)) / sum(weights)
     return float(share + by_chance) if share + by_chance > 0.5 else share

@@ -51,6 +51,10 @@ class Propose:
     n_shards: int
     search_size: int  # rows on which to compare starts
 
+    @property
+    def is_poll(self) -> bool:
+        return self.problem.settings.refine
+
     def __call__(self, shard: Shard) -> Proposal:
         problem, settings, design = self.problem, self.problem.settings, self.problem.design
         sample, density = problem.sampler.draw(shard, problem.frame)
@@ -181,6 +185,7 @@ class Vote:
     candidates: Floats
     limits: tuple[Limits, ...]  # the agreed ones and, if they have clusters, some that have none
     n_shards: int
+    is_poll = True
 
     def __call__(self, shard: Shard) -> Opinion:
         problem, limits = self.problem, self.limits[0]

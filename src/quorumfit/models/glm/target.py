@@ -57,6 +57,7 @@ class Target:
             Quadratics(equations, self._n_shards, own_ridge),
         )
         self.sums: dict[int, Sums] = {}
+        self.table_shape: tuple[int, ...] = ()  # in the latest round, whose strata are since gone
         self.anderson, self._place = Anderson(), np.zeros(len(self.estimate.parameters))
         self.trial: Trial | None = None
         self.factor: Factor | None = None
@@ -82,6 +83,21 @@ class Target:
     def pooled(self, part: Callable[[Sums], Any], shares: Floats) -> Any:
         return reduce(add, (shares[shard] * part(sums) for shard, sums in self.sums.items()))
 
+    def table(self, shares: Floats) -> Floats:
+        """Return the sum of the shards' histograms, each times its share."""
+        table = np.zeros(self.table_shape)
+        for shard in np.flatnonzero(shares).tolist():
+            if sums := self.sums.get(shard):
+                np.add.at(table.reshape(-1), sums.table.bins, shares[shard] * sums.table.values)
+        return table
+
+    def tables(self) -> Floats:
+        """Return the histogram of each shard that has been heard."""
+        tables = np.zeros((len(self.sums), *self.table_shape))
+        for table, sums in zip(tables, self.sums.values(), strict=True):
+            table.put(sums.table.bins, sums.table.values)
+        return tables
+
     @property
     def has_long_tails(self) -> bool:
         """Whether some features do. Then a few rows carry much of every sum."""
@@ -96,7 +112,7 @@ class Target:
     def backtracks(self, loss: float, weight: float) -> bool:
         """Take back most of the last step if it raised the objective, and say whether it did."""
         trial, cost = self.trial, self.equations.cost
-        if trial is None or trial.slope < 1e-4 or self.estimate.family.is_quadratic:
+        if trial is None or trial.slope < 1e-4:
             return False
         if abs(weight - trial.weight) > 1e-9 * weight:  # Other rows make it another objective.
             return False

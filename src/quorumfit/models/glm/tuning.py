@@ -12,6 +12,7 @@ from quorumfit.models.robust.majority import Majority
 from quorumfit.models.robust.residuals import Residuals, VarianceFunction
 from quorumfit.models.robust.trimming import has_normal_core
 from quorumfit.numerics.histograms import count_residuals
+from quorumfit.numerics.quantiles import median
 
 #: The biweight's tuning constant that is 95% efficient at the normal.
 STANDARD_TUNING = 4.685
@@ -80,10 +81,7 @@ class Tuner:
     ) -> ResidualWeighting:
         """Return the cut for a start, from the sizes of its residuals among a sample's rows."""
         table, scales = np.zeros(trimmed.table_shape), trimmed.variance(residuals)
-        weights, step = (
-            shares * min(n_rows, len(residuals)),
-            trimmed.ties.blur,
-        )
+        weights, step = shares * min(n_rows, len(residuals)), trimmed.ties.blur
         count_residuals(residuals, scales, weights, residuals, np.empty(0), step, table[0])
         plain = self.updated(replace(trimmed, tuning=np.inf), table, trimmed.resolution)
         if self.majority.has_few_rows:
@@ -94,7 +92,7 @@ class Tuner:
     def _plain(self, free: Residuals, old: ResidualWeighting) -> tuple[VarianceFunction, float]:
         variance = free.variance(old.cutoff)
         if self.has_own_variance:
-            typical = np.median(variance.scales)
+            typical = median(variance.scales)
             scales = variance.scales.clip(typical / _MOST_UNEVEN, typical * _MOST_UNEVEN)
             variance = VarianceFunction(variance.fitted, scales)
         return variance, np.inf
@@ -109,7 +107,7 @@ class Tuner:
         variance = free.variance(STANDARD_TUNING, is_trend=True)
         ordered = np.sort(variance.scales)
         if len(ordered) > 2 and _LEAP * ordered[0] > ordered[-2] < ordered[-1] / _LEAP:
-            flat = VarianceFunction.constant(float(np.median(ordered)))
+            flat = VarianceFunction.constant(median(ordered))
             variance = flat if has_normal_core(free.in_scales(flat)) else variance
         shrinkage = max(1 - majority.n_free / majority.n_rows, 0.25)
         variance = variance.times(free.in_scales(variance).core_scale() / np.sqrt(shrinkage))

@@ -63,7 +63,10 @@ def judge_residuals(
         ),
     )
     weighting: Any = target.estimate.weighting
-    sound = 2 * target.each(lambda sums: weighting.n_fitting(sums.table)) > sizes.n_rows
+    sound = (
+        2 * target.each(lambda sums: weighting.n_fitting(sums.table.bins, sums.table.values))
+        > sizes.n_rows
+    )
     rules = _rules(problem, target, sizes, CLEAR)
     return agreeing_residuals(
         parts,
@@ -141,7 +144,7 @@ def _follow_the_fit(targets: list[Target], n_shards: int) -> tuple[Flags, Flags]
     """Flag the shards whose labels do not run against most rows', and those that clearly do."""
     covariances, variances = np.zeros((2, n_shards))
     for target in targets:
-        own, chance = slope_signs(np.array([sums.table for sums in target.sums.values()]))
+        own, chance = slope_signs(target.tables())
         covariances[list(target.sums)] += own * np.sign(own.sum())
         variances[list(target.sums)] += chance
     scores = covariances / np.sqrt(variances + 1e-300)

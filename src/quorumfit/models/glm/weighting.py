@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from quorumfit.contracts import Flags, Floats
+from quorumfit.contracts import Flags, Floats, Ints
 from quorumfit.models.design import Design
 from quorumfit.models.frame import Chunk
 from quorumfit.models.glm.family import Likelihood
@@ -92,9 +92,9 @@ class ResidualWeighting:
         own = scales / np.sqrt(rows.likelihood.curvature(0, 0))
         return own if rows.family.is_quadratic else np.minimum(own, _WIDEST_LOG_SCALE)
 
-    def n_fitting(self, table: Floats) -> float:
+    def n_fitting(self, bins: Ints, counts: Floats) -> float:
         """Count a histogram's rows that fit: for the biweight, net of those that do by chance."""
-        return float((table.reshape(-1, N_BINS) @ self._fitting).sum())
+        return float(counts @ self._fitting.take(bins % N_BINS))
 
     @cached_property
     def _fitting(self) -> Floats:

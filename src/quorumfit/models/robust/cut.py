@@ -64,7 +64,7 @@ def quantile(counts: Floats, share: float) -> float:
 
 def within(size: float) -> Floats:
     """Return the share of each bin that lies below a size."""
-    return ((np.log(size) - LOG_EDGES[:-1]) / BIN).clip(0, 1)
+    return np.minimum(np.maximum((np.log(size) - LOG_EDGES[:-1]) / BIN, 0), 1)
 
 
 def normal_cutoff(n_rows: float) -> float:

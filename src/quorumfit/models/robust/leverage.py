@@ -26,7 +26,7 @@ from quorumfit.numerics.far_cells import (
     find_far_cells,
     outward_parts,
 )
-from quorumfit.numerics.products import mixed_squares
+from quorumfit.numerics.products import lengths
 
 #: No normal cell lies this many scales out.
 TAIL = 5.0
@@ -98,10 +98,7 @@ class Limits:
 
     def distances(self, z: Floats) -> Floats:
         """Return Mahalanobis distances, as multiples of a typical one."""
-        maps = self._geometry.maps
-        return np.sqrt(
-            mixed_squares(z, np.arange(len(z)), maps, np.ones((1, len(maps))), len(maps))[0]
-        )
+        return lengths(z, np.arange(len(z)), self._geometry.maps)
 
     def far_rows(self, design: Design, chunk: Chunk) -> FarRows:
         """Judge the user's own columns. What a formula makes of a far cell lies far out too."""

@@ -8,7 +8,8 @@ from scipy.special import chdtri, ndtr, pdtrc
 
 from quorumfit.contracts import Floats
 from quorumfit.models.robust.cut import LOG_EDGES, cumulative, within
-from quorumfit.numerics.histograms import truncated_scales
+from quorumfit.numerics.histograms import rescaled, truncated_scales
+from quorumfit.numerics.quantiles import median
 from quorumfit.numerics.residual_sums import ramps
 from quorumfit.numerics.scales import inlier_scale
 
@@ -51,7 +52,7 @@ class VarianceFunction:
     @cached_property
     def _growth(self) -> float:
         """Noise that grows with the fitted value goes on growing past the last stratum."""
-        if self.scales[-1] < 1.5 * np.median(self.scales):
+        if self.scales[-1] < 1.5 * median(self.scales):
             return 0.0
         return float(self.scales[-1] / (self.fitted[-1] - self.fitted[0]))
 
@@ -72,7 +73,7 @@ def strata_of(fitted: Floats, weights: Floats, n_rows: float) -> Floats:
     order = fitted.argsort()
     below = weights[order].cumsum()
     at = np.searchsorted(below[:-1], (np.arange(count) + 0.5) / count * below[-1] * (1 - 1e-9))
-    return np.unique(fitted[order[at]])
+    return np.array(sorted(set(fitted[order[at]].tolist())))
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ class Residuals:
         """The histogram of all sizes."""
         return self.counts.sum(axis=(0, 1))
 
-    @property
+    @cached_property
     def n_rows(self) -> float:
         return float(self.sizes.sum())
 
@@ -100,12 +101,11 @@ class Residuals:
 
         It is constant without evidence to the contrary.
         """
-        below = cumulative(self.counts.sum(axis=1))
-        ratios, n_rows = np.empty((2, len(below)))
-        truncated_scales(below, _SHARE, _NORMAL_QUANTILE, float(limit), ratios, n_rows)
+        ratios, n_rows = np.empty((2, len(self.counts)))
+        truncated_scales(self.counts, _SHARE, _NORMAL_QUANTILE, float(limit), ratios, n_rows)
         known = n_rows >= min(_ROWS_A_STRATUM / 4, n_rows.max())
         scales, n_rows = (ratios * self.scales)[known], n_rows[known] + 1e-300
-        logs = np.log(np.maximum(scales, _LEAST_SCALE * np.median(scales)))
+        logs = np.log(np.maximum(scales, _LEAST_SCALE * median(scales)))
         mean = n_rows @ logs / n_rows.sum()
         squares = n_rows @ (logs - mean) ** 2
         is_uneven = len(logs) > 1 and squares > chdtri(len(logs) - 1, _LEVEL)
@@ -115,11 +115,8 @@ class Residuals:
 
     def in_scales(self, variance: VarianceFunction) -> "Residuals":
         """Restate the counts in other scales."""
-        scales, below = variance(self.strata), cumulative(self.counts)
-        for stratum, shift in zip(below, np.log(scales / self.scales), strict=True):
-            for side in stratum:
-                side[1:-1] = np.interp(LOG_EDGES[1:-1] + shift, LOG_EDGES, side)
-        return Residuals(np.diff(below), self.strata, scales)
+        scales = variance(self.strata)
+        return Residuals(rescaled(self.counts, scales / self.scales), self.strata, scales)
 
     def core_scale(self) -> float:
         """Return the normal scale of the sizes near zero, which outliers do not inflate."""

@@ -11,6 +11,7 @@ from scipy.special import betainc, comb
 from quorumfit.models.robust.cut import SIZES, quantile, within
 from quorumfit.models.robust.majority import Majority
 from quorumfit.models.robust.residuals import Residuals, VarianceFunction
+from quorumfit.numerics.quantiles import median
 
 #: In scales: the core, the shoulder from there, and where a tail is counted.
 _CORE, _SHOULDER, _TAIL, _FAR = 2.5, 4.5, 3.0, 12.0
@@ -36,7 +37,7 @@ def should_trim(tight: Residuals, plain: Residuals, n_cut: float, majority: Majo
         else tight.has_long_tail()
     ):
         return False
-    unit = VarianceFunction.constant(float(np.median(tight.scales)))
+    unit = VarianceFunction.constant(median(tight.scales))
     ours, theirs = (quantile(one.in_scales(unit).sizes, 0.5) for one in (tight, plain))
     if (
         ours > _AS_TIGHT * theirs
@@ -82,7 +83,8 @@ def has_normal_core(residuals: Residuals) -> bool:
     if np.ptp(residuals.scales) > 0 or (n_rows := counts.sum()) < 1:
         return False
     offsets = values - counts @ values / n_rows
-    second, third, fourth = (counts @ offsets**power / n_rows for power in (2, 3, 4))
+    squares = offsets * offsets
+    second, third, fourth = (counts @ (squares * one) / n_rows for one in (1, offsets, squares))
     error = 1 / np.sqrt(n_rows)
     is_symmetric = abs(third) < (0.04 + 3 * error) * second**1.5
     return bool(is_symmetric and fourth < (_CORE_KURTOSIS + 0.13 + 7 * error) * second**2)

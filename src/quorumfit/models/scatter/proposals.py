@@ -47,6 +47,10 @@ class Propose:
     problem: Problem
     is_one_of_many: bool
 
+    @property
+    def is_poll(self) -> bool:
+        return self.problem.settings.refine
+
     def __call__(self, shard: Shard) -> Proposal:
         problem, size = self.problem, self.problem.n_columns
         sample, density = self.sampler.draw(shard, problem.frame)

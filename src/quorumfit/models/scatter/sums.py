@@ -77,6 +77,10 @@ class Summarize:
     tied: Any = ()  # the columns in which it counts each site's ties
 
     @property
+    def is_poll(self) -> bool:
+        return self.powers is not None
+
+    @property
     def is_by_site(self) -> bool:
         return self.powers is None and bool(self.sampler.layout.bundles)
 

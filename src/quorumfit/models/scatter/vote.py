@@ -35,6 +35,7 @@ class Vote:
     metrics: tuple[Metric, ...]
     shares: Floats  # (n_candidates, 1, n_distances): of each distance in a total whose median is 1
     n_shards: int
+    is_poll = True
 
     @classmethod
     def on(
