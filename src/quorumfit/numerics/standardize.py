@@ -5,16 +5,17 @@ from numpy.typing import NDArray
 
 from quorumfit.contracts import Floats
 from quorumfit.numerics.compiling import kernel
-from quorumfit.numerics.tiles import prefetch
+from quorumfit.numerics.tiles import TILE, copy_tile, prefetch
 
 #: Lets loops vectorise, while NaN and infinity keep their meaning.
 FAST_MATH = {"reassoc", "contract", "nsz"}
 #: Standardised cells are clipped here, so that sums of their products cannot overflow.
 LARGEST = 1e30
 #: Cells that are stored by columns, as a DataFrame's are, are gathered this many rows at a time.
-_BATCH = 256
+_BATCH = 128
 #: Scattered rows are asked for this far ahead. Past so many cells, the processor does that itself.
 _AHEAD, _MOST_FETCHED = np.uintp(24), 64
+_LINE = 8  # cells in a line of the cache
 
 
 @kernel(fastmath=FAST_MATH, error_model="numpy")
@@ -31,27 +32,24 @@ def standardize(
 
     A row with a NaN or infinite cell becomes all zeros, with a leverage of NaN.
     """
-    n_columns, is_by_columns = numbers.shape[1], numbers.strides[0] < numbers.strides[1]
-    one, last = np.uintp(1), n_columns - 1
+    n_columns, one = numbers.shape[1], np.uintp(1)
+    is_by_columns = numbers.strides[0] == numbers.itemsize and n_columns >= TILE
     for start in range(0, len(rows), _BATCH):
-        batch = range(np.uintp(start), np.uintp(min(start + _BATCH, len(rows))))
-        span = rows[min(start + _BATCH, len(rows)) - 1] - rows[start]
-        is_scattered = not (is_by_columns or 0 <= span < _BATCH) and n_columns > 0
-        for j in range(0, n_columns * is_by_columns, 4):  # Four fill half of a line of the cache.
-            a, b = np.uintp(j), np.uintp(min(j + 1, last))
-            c, d = np.uintp(min(j + 2, last)), np.uintp(min(j + 3, last))
-            for t in batch:
-                i = np.uintp(rows[t])
-                z[t, a + one], z[t, b + one] = numbers[i, a], numbers[i, b]
-                z[t, c + one], z[t, d + one] = numbers[i, c], numbers[i, d]
-        for t in batch:
+        stop, is_run = min(start + _BATCH, len(rows)), True
+        for t in range(np.uintp(start + 1), np.uintp(stop)):
+            is_run &= rows[t] == rows[t - one] + 1
+        is_copied = is_by_columns and is_run and stop - start >= TILE
+        for j in range(0, n_columns * is_copied, TILE):
+            for k in range(start, stop, TILE):  # The last tile of each way overlaps its neighbour.
+                row, column = min(k, stop - TILE), min(j, n_columns - TILE)
+                copy_tile(numbers, rows[row], column, z, row, column + 1)
+        for t in range(np.uintp(start), np.uintp(stop)):
+            if not is_run and t + _AHEAD < len(rows):
+                for j in range(min(n_columns, _MOST_FETCHED) - 1, -_LINE, -_LINE):
+                    prefetch(numbers, rows[t + _AHEAD], max(j, 0))
             i, total = np.uintp(rows[t]), 0.0
-            if is_scattered and t + _AHEAD < len(rows):
-                for j in range(0, min(n_columns, _MOST_FETCHED), 8):
-                    prefetch(numbers, rows[t + _AHEAD], j)
-                prefetch(numbers, rows[t + _AHEAD], last)
             for j in range(np.uintp(n_columns)):
-                cell = z[t, j + one] if is_by_columns else numbers[i, j]
+                cell = z[t, j + one] if is_copied else numbers[i, j]
                 z[t, j + one] = value = (cell - origin[j]) * factor[j]
                 total += (value - middle[j]) ** 2
             z[t, 0], leverage[t] = 1.0, total

@@ -2,7 +2,8 @@
 
 BLAS packs its operands for large, square matrices. Ours have few columns, and want only some of
 their rows, so the dense products of a pass are built on a tile of our own (Goto and van de Geijn,
-2008). It is written in LLVM's vectors, which compile on any processor.
+2008). It is written in LLVM's vectors, which compile on any processor. The intrinsics can be
+called only from kernels, and check no bounds.
 """
 
 from typing import Any
@@ -18,6 +19,7 @@ from quorumfit.numerics.compiling import kernel
 #: A tile's side. Eight sums in flight keep two multipliers busy, and fit in any register file.
 TILE = 8
 _CACHE_LINE = 64
+_INDEX = ir.IntType(32)
 _intrinsic: Any = extending.intrinsic  # Its stubs count the typing context as an argument.
 
 
@@ -39,7 +41,7 @@ def aligned_zeros(n_rows: int, n_columns: int) -> Floats:
 def add_tile(_: Any, left: Any, right: Any, out: Any, row: Any, column: Any, depth: Any) -> Any:
     """Add the tile at (row, column) of left[:, :depth] @ right[:depth] to the same tile of `out`.
 
-    For kernels only. The tile must lie within `out`, whose rows are contiguous, as `right`'s are.
+    The tile must lie within `out`, whose rows are contiguous, as `right`'s are.
     """
     if right.layout == out.layout == "C" and left.dtype == right.dtype == out.dtype == types.f8:
         return types.void(left, right, out, types.intp, types.intp, types.intp), _emit_tile
@@ -48,45 +50,88 @@ def add_tile(_: Any, left: Any, right: Any, out: Any, row: Any, column: Any, dep
 
 def _emit_tile(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
     lanes = TILE if "+avx512f" in context.codegen().magic_tuple()[2] else TILE // 2
-    vector = ir.VectorType(ir.DoubleType(), lanes)
     left, right, out, row, column, depth = arguments
-    left, right, out = zip(signature.args, (left, right, out), strict=False)
-
-    def cell(matrix: Any, *place: Any) -> Any:
-        array = context.make_array(matrix[0])(context, builder, matrix[1])
-        return cgutils.get_item_pointer(context, builder, matrix[0], array, place)
-
-    def cells(matrix: Any, *place: Any) -> Any:
-        return builder.bitcast(cell(matrix, *place), vector.as_pointer())
-
-    def broadcast(value: Any) -> Any:
-        first = builder.insert_element(vector(None), value, ir.IntType(32)(0))
-        return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), lanes)(None))
-
-    rows = [builder.add(row, row.type(offset)) for offset in range(TILE)]
-    for start in (builder.add(column, column.type(offset)) for offset in range(0, TILE, lanes)):
-        targets = [cells(out, one, start) for one in rows]
-        sums = [cgutils.alloca_once_value(builder, builder.load(one, align=8)) for one in targets]
+    left, right, out = (
+        _Matrix(context, builder, *pair)
+        for pair in zip(signature.args, arguments[:3], strict=False)
+    )
+    rows = _onwards(builder, row)
+    for start in _onwards(builder, column)[::lanes]:
+        sums = [cgutils.alloca_once_value(builder, out.load(one, start, lanes)) for one in rows]
         with cgutils.for_range(builder, depth) as loop:
-            values = builder.load(cells(right, loop.index, start), align=8)
+            values = right.load(loop.index, start, lanes)
             for one, total in zip(rows, sums, strict=True):
-                factor = broadcast(builder.load(cell(left, one, loop.index)))
+                factor = _shuffled(builder, [left.load(one, loop.index, 1)] * 2, [0] * lanes)
                 product = builder.fmul(factor, values, flags=["contract"])
                 builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)
-        for target, total in zip(targets, sums, strict=True):
-            builder.store(builder.load(total), target, align=8)
+        for one, total in zip(rows, sums, strict=True):
+            out.store(one, start, builder.load(total))
+
+
+@_intrinsic
+def copy_tile(_: Any, source: Any, i: Any, j: Any, out: Any, row: Any, column: Any) -> Any:
+    """Copy the tile at (i, j) of a matrix whose columns are contiguous, to one whose rows are."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        left, i, j, right, row, column = arguments
+        left, right = _Matrix(context, builder, source, left), _Matrix(context, builder, out, right)
+        lines, half = [left.load(i, one, TILE) for one in _onwards(builder, j)], TILE // 2
+        for _ in range(TILE.bit_length() - 1):  # Three perfect shuffles transpose eight lines.
+            lines = [
+                _shuffled(
+                    builder,
+                    lines[k // 2 :: half],
+                    [k % 2 * half + q // 2 + q % 2 * TILE for q in range(TILE)],
+                )
+                for k in range(TILE)
+            ]
+        for one, line in zip(_onwards(builder, row), lines, strict=True):
+            right.store(one, column, line)
+
+    return types.void(source, types.intp, types.intp, out, types.intp, types.intp), emit
 
 
 @_intrinsic
 def prefetch(_: Any, matrix: Any, row: Any, column: Any) -> Any:
-    """Ask for a cell to be brought into the cache, without waiting for it. For kernels only."""
+    """Ask for a cell to be brought into the cache, without waiting for it."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        array, whole = context.make_array(matrix)(context, builder, arguments[0]), ir.IntType(32)
-        cell = cgutils.get_item_pointer(context, builder, matrix, array, arguments[1:])
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, whole, whole, whole])
+        cells, row, column = arguments
+        cell = _Matrix(context, builder, matrix, cells).address(row, column, 1)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INDEX, _INDEX, _INDEX])
         call = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         # For reading, into the nearest cache, of data.
-        builder.call(call, [builder.bitcast(cell, cgutils.voidptr_t), *map(whole, (0, 3, 1))])
+        builder.call(call, [builder.bitcast(cell, cgutils.voidptr_t), *map(_INDEX, (0, 3, 1))])
 
     return types.void(matrix, types.intp, types.intp), emit
+
+
+class _Matrix:
+    """Emits the loads and stores of vectors of float64, from cells that are adjacent in memory."""
+
+    def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
+        self._context, self._builder, self._kind = context, builder, kind
+        self._array = context.make_array(kind)(context, builder, value)
+
+    def address(self, row: Any, column: Any, lanes: int) -> Any:
+        cell = cgutils.get_item_pointer(
+            self._context, self._builder, self._kind, self._array, [row, column]
+        )
+        vector = ir.VectorType(self._context.get_data_type(self._kind.dtype), lanes)
+        return self._builder.bitcast(cell, vector.as_pointer())
+
+    def load(self, row: Any, column: Any, lanes: int) -> Any:
+        cells = self._builder.load(self.address(row, column, lanes), align=1)
+        return self._builder.fpext(cells, ir.VectorType(ir.DoubleType(), lanes))
+
+    def store(self, row: Any, column: Any, cells: Any) -> None:
+        self._builder.store(cells, self.address(row, column, cells.type.count), align=1)
+
+
+def _onwards(builder: Any, first: Any) -> list[Any]:
+    """Return the indices along one side of a tile."""
+    return [builder.add(first, first.type(offset)) for offset in range(TILE)]
+
+
+def _shuffled(builder: Any, pair: list[Any], order: list[int]) -> Any:
+    return builder.shuffle_vector(*pair, ir.VectorType(_INDEX, len(order))(order))
