@@ -65,7 +65,9 @@ class Block:
         starts: Any = range(0, len(self.rows), size)
         if by_site and self.sites is not None and len(starts) > 1:
             site_of = self.sites.item
-            firsts = {bisect_left(self.rows, site_of(row), key=site_of) for row in self.rows[::size]}
+            firsts = {
+                bisect_left(self.rows, site_of(row), key=site_of) for row in self.rows[::size]
+            }
             starts = sorted(firsts)
         return (self.rows[start:stop] for start, stop in pairwise([*starts, len(self.rows)]))
 

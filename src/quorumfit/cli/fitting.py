@@ -60,7 +60,6 @@ def write_and_print(
     model: Any, summary: Any, fitting: Fitting, files: Any, first: Callable[[], None] | None = None
 ) -> None:
     """Write the outputs, after any that `first` writes, and print the fit."""
-    from quorumfit.cli.records import as_json
     from quorumfit.cli.terminal import print_fit, showing_notes
     from quorumfit.data.strays import StrayWarning
 
@@ -72,6 +71,8 @@ def write_and_print(
             _write_outputs(model, summary, fitting, files)
     finally:
         if fitting.as_json:
+            from quorumfit.cli.records import as_json
+
             print(as_json(model, summary))
         else:
             print_fit(model, summary)

@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import RegressorMixin
-from sklearn.metrics import d2_tweedie_score
 
 from quorumfit.contracts import Block, Layout
 from quorumfit.data.encoding import Request
@@ -135,6 +134,8 @@ random_state
         exposure: Any = None,
     ) -> float:
         """Return D², the share of the deviance explained, over all rows that the family admits."""
+        from sklearn.metrics import d2_tweedie_score
+
         self._require_fit()
         pairs, weights = self._rows_to_score(
             self._fit.pairs, X, y, sample_weight, shards=shards, exposure=exposure

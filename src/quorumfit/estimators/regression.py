@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 from sklearn.base import RegressorMixin
-from sklearn.metrics import r2_score
 
 from quorumfit.data.schema import Schema
 from quorumfit.estimators.linear import NumericEstimator
@@ -127,6 +126,8 @@ class RobustRegression(RegressorMixin, NumericEstimator):
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None, shards: Any = None) -> float:
         """Return the ordinary R² of the complete rows, outliers included, as scikit-learn does."""
+        from sklearn.metrics import r2_score  # It would add a twentieth to the command's start.
+
         self._require_fit()
         pairs, weights = self._rows_to_score(self._fit.pairs, X, y, sample_weight, shards=shards)
         return float(r2_score(*pairs.T, sample_weight=weights))

@@ -24,11 +24,11 @@ def _add(sizes: Floats, weights: Floats, strata: NDArray[np.intp], counts: Float
 
     Each is shared between the two nearest bins, so that counts are continuous in the data.
     """
-    bits = sizes.view(np.int64)
     for i in range(len(sizes)):
+        bits = np.float64(sizes[i]).view(np.int64)
         # The library's logarithm does not vectorise. This series for the mantissa's is within 1e-6.
-        mantissa, exponent = (bits[i] & (2**52 - 1)) * 2.0**-52, np.int32((bits[i] >> 52) & 2_047)
-        strata[i] = 2 * strata[i] + (bits[i] > 0)
+        mantissa, exponent = (bits & (2**52 - 1)) * 2.0**-52, np.int32((bits >> 52) & 2_047)
+        strata[i] = 2 * strata[i] + (bits > 0)
         t = mantissa / (2 + mantissa)
         s = t * t
         log = (exponent - 1_023) * _LOG_2 + 2 * t * (
@@ -91,11 +91,11 @@ def rescaled(counts: Floats, ratios: Floats) -> Floats:
     """Restate each stratum's histograms in a unit that is so many times as large."""
     moved = np.zeros(counts.shape)
     for at in range(len(counts)):
-        shift = min(max(-np.log(ratios[at]) / BIN, -N_BINS), N_BINS)
-        whole = int(np.floor(shift))
+        shift = min(max(N_BINS - np.log(ratios[at]) / BIN, 0.0), 2.0 * N_BINS)
+        whole, share = int(shift) - N_BINS, shift - int(shift)
         for side in range(counts.shape[1]):
             for b in range(N_BINS):
-                upper_share = counts[at, side, b] * (shift - whole)
+                upper_share = counts[at, side, b] * share
                 moved[at, side, min(max(b + whole, 0), N_BINS - 1)] += (
                     counts[at, side, b] - upper_share
                 )
@@ -127,7 +127,7 @@ def find_collapse(counts: Floats, keep: float, width: int, drop: float) -> tuple
         for t in range(n_tails):
             rates[t] = max(rates[t], _hazard(seen[t], exposed[t], b, max(width, _RATE_BINS)))
             if counts[t, b - 1] > 1e-9:
-                rate = last[t] = max(rates[t], _hazard(seen[t], exposed[t], b, _RATE_BINS))
+                rate = last[t] = max(rates[t], _hazard(seen[t], exposed[t], b, np.intp(_RATE_BINS)))
         for doublings in range(4 if passed >= keep * total * (1 - 1e-9) else 0):
             stop = min(max(b + (width << doublings), _next_row(both, b)), end)
             found = due = if_empty = 0.0

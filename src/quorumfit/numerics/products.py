@@ -94,7 +94,8 @@ def mixed_squares(
             right[j, a] = maps[a, j]
             if maps[a, j] != 0:
                 depths[a // TILE] = j + 1
-    panel, images = aligned_zeros(TILE, width), aligned_zeros(TILE, size)
+    side = np.intp(TILE)  # For a literal, Numba would compile the callee again.
+    panel, images = aligned_zeros(side, width), aligned_zeros(side, size)
     out = np.empty((len(mix), len(rows)))
     for start in range(0, len(rows), TILE):
         count = min(TILE, len(rows) - start)
@@ -105,7 +106,9 @@ def mixed_squares(
                 i = np.uintp(rows[start + t])
                 for j in range(width):
                     panel[t, j] = z[i, j]
-        images[:] = 0.0
+        for t in range(TILE):
+            for a in range(size):
+                images[t, a] = 0.0
         for a in range(len(depths)):
             add_tile(source[first:], right, images, 0, a * TILE, depths[a])
         for d in range(len(mix)):
