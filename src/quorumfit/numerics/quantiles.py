@@ -37,13 +37,12 @@ def weighted_median(values: Floats, weights: Floats) -> Floats:
         return values[0].copy()
     if not np.count_nonzero(weights != weights[0]):
         return middle(np.sort(values, axis=0))
-    order = np.argsort(values, axis=0)
-    below = np.cumsum(weights[order], axis=0)
-    half = weights.sum() / 2
-    ends = [(below < half * slack).sum(axis=0, keepdims=True) for slack in (1 - 1e-12, 1 + 1e-12)]
+    order = values.argsort(axis=0)
+    below, half = weights[order].cumsum(axis=0), weights.sum() / 2
+    others = np.indices(values.shape[1:], sparse=True)
     lower, upper = (
-        np.take_along_axis(values, np.take_along_axis(order, end, axis=0), axis=0)[0]
-        for end in ends
+        values[order[(below < half * slack).sum(axis=0), *others], *others]
+        for slack in (1 - 1e-12, 1 + 1e-12)
     )
     return lower / 2 + upper / 2
 

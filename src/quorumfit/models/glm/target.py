@@ -114,6 +114,9 @@ class Target:
         trial, cost = self.trial, self.equations.cost
         if trial is None or trial.slope < 1e-4:
             return False
+        # A step of least squares is exact, so only false scores can make a long one fail.
+        if self.estimate.family.is_quadratic and self.size < 1:
+            return False
         if abs(weight - trial.weight) > 1e-9 * weight:  # Other rows make it another objective.
             return False
         before = trial.loss + cost(trial.parameters)
