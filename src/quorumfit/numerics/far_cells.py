@@ -8,6 +8,9 @@ from quorumfit.numerics.products import mixed_squares
 from quorumfit.numerics.standardize import FAST_MATH
 
 NEAR, IN_A_TAIL = -1, -2
+#: A cell with this share of a far row's square answers for it alone. Or the row's honest cells,
+#: which its target follows, would vouch for a wrong one of small effect.
+_MOST = 0.8
 
 
 @kernel(fastmath=FAST_MATH, error_model="numpy")
@@ -83,21 +86,35 @@ def far_and_tail_rows(groups: Ints) -> tuple[Ints, Ints]:
 
 @kernel(fastmath=FAST_MATH)
 def outward_parts(
-    z: Floats, rows: Ints, groups: Ints, middle: Floats, limits: Floats, mean: Floats, spans: Floats
+    z: Floats,
+    rows: Ints,
+    groups: Ints,
+    middle: Floats,
+    limits: Floats,
+    tails: Floats,
+    mean: Floats,
+    spans: Floats,
 ) -> Floats:
     """Return the part of some rows that lies far out.
 
-    It is the offsets of the cells past their limits, unless a row's group is no column's. Then it
-    is the offset from the `mean`, in the columns where `spans` is one.
+    In a column's group, it is the offsets of the cells past their limits. In a tail, or if one cell
+    makes up most of a row's distance, it is those past the `tails`. Else it is the offset from the
+    `mean`, in the columns where `spans` is one.
     """
-    parts = np.empty((len(rows), len(middle)))
+    parts, n_columns = np.empty((len(rows), len(middle))), len(middle) - 1
     for t in range(len(rows)):
         i = np.uintp(rows[t])
-        if groups[i] < len(middle) - 1:
+        if groups[i] >= n_columns:
+            n_in_tails, in_tails, total = 0, 0.0, 0.0
             for j in range(len(middle)):
-                offset = z[i, j] - middle[j]
-                parts[t, j] = offset * (abs(offset) > limits[j])
-        else:
-            for j in range(len(middle)):
-                parts[t, j] = (z[i, j] - mean[j]) * spans[j]
+                parts[t, j] = part = (z[i, j] - mean[j]) * spans[j]
+                is_in_tail = abs(z[i, j] - middle[j]) > tails[j]
+                n_in_tails += is_in_tail
+                in_tails, total = in_tails + is_in_tail * part**2, total + part**2
+            if n_in_tails != 1 or in_tails < _MOST * total:
+                continue
+        has_wild_cell = 0 <= groups[i] < n_columns
+        for j in range(len(middle)):
+            offset = z[i, j] - middle[j]
+            parts[t, j] = offset * (abs(offset) > (limits[j] if has_wild_cell else tails[j]))
     return parts

@@ -131,8 +131,10 @@ class Limits:
             groups[is_exempt & (groups >= 0)] = IN_A_TAIL
         rows, tail_rows = far_and_tail_rows(groups)
         outward, tail_outward = (
-            outward_parts(z, chosen, groups, design.middle, limits, own.mean, own.spans)
-            for chosen, limits in ((rows, own.cells), (tail_rows, own.tails))
+            outward_parts(
+                z, chosen, groups, design.middle, own.cells, own.tails, own.mean, own.spans
+            )
+            for chosen in (rows, tail_rows)
         )
         groups, excess = groups[rows], excess[rows]
         for group, direction in enumerate(self.directions, start=n_cells):
