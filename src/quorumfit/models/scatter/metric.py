@@ -81,8 +81,10 @@ class NormalLaw:
         spare = np.maximum(n_rows - count - np.arange(len(self.dofs)).clip(max=1), 2)
         unseen = ((n_rows - 1 / n_rows) / spare).clip(1)[:, None]
         spare[ORTHOGONAL:] *= self.dofs[ORTHOGONAL:]
-        ratios = fdtri(self.skew_dofs[:, None], spare.clip(max=1e9)[:, None], 1 - tails)
-        ratios = 1 + (ratios - 1) * np.sqrt(self.skew_dofs / self.dofs)[:, None]
+        # The third moment shifts the law off zero, which misplaces its lower quantiles.
+        shapes = np.where(tails <= 0.5, self.skew_dofs[:, None], self.dofs[:, None])
+        ratios = fdtri(shapes, spare.clip(max=1e9)[:, None], 1 - tails)
+        ratios = 1 + (ratios - 1) * np.sqrt(shapes / self.dofs[:, None])
         cutoffs = self.means[:, None] * unseen * ratios  # Hotelling's, for the score distance.
         # The components bend towards the rows that made them, and so away from any other row.
         cutoffs[ORTHOGONAL:] *= 1 + cutoffs[SCORE] / (2 * n_rows)
