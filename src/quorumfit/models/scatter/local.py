@@ -49,7 +49,11 @@ def majority(rows: Floats, problem: Problem, is_pooled: bool) -> tuple[Flags, li
         rest -= rows
         points = np.column_stack([points, np.sqrt(np.vecdot(rest, rest))])
         along = np.append(along, abs((ridge * (1 - np.vecdot(axes, axes))).max()) + FLAT * edge)
-    return _ellipsoid(points, along, n_core, is_pooled, count)
+    kept, clusters = _ellipsoid(points, along, n_core, is_pooled, count)
+    # Rows that only this full covariance sets apart would pass a PCA's two distances, so their
+    # direction is watched as a cluster's is.
+    unseen = ~kept & ~np.any(clusters, axis=0) & (radii <= radii[kept].max())
+    return kept, [*clusters, unseen] if unseen.any() else clusters
 
 
 def _ellipsoid(
