@@ -291,12 +291,12 @@ class GlmModel:
         if not settings.always_trim and majority.lost:
             plain = tuner.first_plain(trimmed, standing.residuals, standing.shares, self._n_sampled)
             weightings = [plain] if len(problem.ties.atoms) else [plain, trimmed]
-        errors = self._slope_errors(trimmed.variance.scales[0] ** 2)
-        strata = strata_of(
-            self._fitted[0][:, standing.candidate],
-            self._fitted[1],
-            min(problem.n_rows, self._n_sampled),
-        )
+        fitted, shares = self._fitted[0][:, standing.candidate], self._fitted[1]
+        strata = strata_of(fitted, shares, min(problem.n_rows, self._n_sampled))
+        # A row's information on its predictor, which under a log link grows with its mean.
+        typical = weighted_median(fitted, shares).reshape(1, 1)
+        curvature = settings.family.likelihood(typical, typical, np.empty(0)).curvature(0, 0)
+        errors = self._slope_errors(trimmed.variance.scales[0] ** 2 / curvature.item())
         weightings = [replace(one, strata=strata) for one in weightings]
         self._begin(
             [[Estimate(0, settings.family, theta, one, errors)] for one in weightings], tuner
