@@ -8,7 +8,7 @@ benchmarks' real tables, at 250 rows and whole, among those that catch textbook 
 import numpy as np
 from scipy.special import betainc, comb
 
-from quorumfit.models.robust.cut import SIZES, quantile, within
+from quorumfit.models.robust.cut import SIZES, Gap, cut, quantile, within
 from quorumfit.models.robust.majority import Majority
 from quorumfit.models.robust.residuals import Residuals, VarianceFunction
 from quorumfit.numerics.quantiles import median
@@ -20,6 +20,10 @@ _CORE_KURTOSIS = 2.62  # of the normal, within the core
 _BALANCED = 0.025
 #: The plain fit has been pulled if the biweight's typical residual is below this share of its own.
 _PULLED, _AS_TIGHT = 0.75, 0.9
+#: A core of log-normal or gamma noise has a skewness above this if its tail is as wide as errors'.
+_SKEWED = 0.45
+#: A fall of the hazard rate that log-normal, gamma and Pareto tails do not show by chance.
+_PAUSE = Gap(3, 0.8)
 
 
 def should_trim(tight: Residuals, plain: Residuals, n_cut: float, majority: Majority) -> bool:
@@ -56,8 +60,13 @@ def should_trim(tight: Residuals, plain: Residuals, n_cut: float, majority: Majo
     lesser = (tight.counts.sum(axis=0) @ (1 - within(_TAIL))).min()
     if spread > 0.5 and lesser > _BALANCED * tight.n_rows + 0.1 * np.sqrt(tight.n_rows):
         return True
-    # Log-normal noise has a spread of about one.
-    return bool(spread > 1.3 and ours < _PULLED * theirs)
+    if not (spread > 1.3 and ours < _PULLED * theirs):
+        return False
+    # Amounts can spread as widely to one side. But their core leans that way too, and their tail
+    # thins without a pause.
+    skewness, _, error = _core_shape(tight)
+    has_hump = cut(tight.counts.sum(axis=0), _PAUSE, 1 - majority.max_outliers)[1]
+    return has_few_rows or abs(skewness) < _SKEWED + error or has_hump
 
 
 def _saves_enough(tight: Residuals, plain: Residuals, n_free: float) -> bool:
@@ -76,15 +85,23 @@ def _saves_enough(tight: Residuals, plain: Residuals, n_free: float) -> bool:
 
 def has_normal_core(residuals: Residuals) -> bool:
     """Say whether small residuals are normal and of one variance, as far as their number tells."""
+    if np.ptp(residuals.scales) > 0:
+        return False
+    skewness, kurtosis, error = _core_shape(residuals)
+    return abs(skewness) < 0.04 + 3 * error and kurtosis < _CORE_KURTOSIS + 0.13 + 7 * error
+
+
+def _core_shape(residuals: Residuals) -> tuple[float, float, float]:
+    """Return the skewness and kurtosis of the small residuals, and one over the root of their number."""
     counts, values = (
         (residuals.counts.sum(axis=0) * within(_CORE)).ravel(),
         np.append(-SIZES, SIZES),
     )
-    if np.ptp(residuals.scales) > 0 or (n_rows := counts.sum()) < 1:
-        return False
+    if (n_rows := float(counts.sum())) < 1:
+        return np.inf, np.inf, 0.0
     offsets = values - counts @ values / n_rows
     squares = offsets * offsets
-    second, third, fourth = (counts @ (squares * one) / n_rows for one in (1, offsets, squares))
-    error = 1 / np.sqrt(n_rows)
-    is_symmetric = abs(third) < (0.04 + 3 * error) * second**1.5
-    return bool(is_symmetric and fourth < (_CORE_KURTOSIS + 0.13 + 7 * error) * second**2)
+    second, third, fourth = (
+        float(counts @ (squares * one)) / n_rows for one in (1, offsets, squares)
+    )
+    return third / (second**1.5 + 1e-300), fourth / (second**2 + 1e-300), n_rows**-0.5
