@@ -92,7 +92,7 @@ def has_normal_core(residuals: Residuals) -> bool:
 
 
 def _core_shape(residuals: Residuals) -> tuple[float, float, float]:
-    """Return the skewness and kurtosis of the small residuals, and one over the root of their number."""
+    """Return the skewness and kurtosis of the core, and one over the root of its rows."""
     counts, values = (
         (residuals.counts.sum(axis=0) * within(_CORE)).ravel(),
         np.append(-SIZES, SIZES),

@@ -21,10 +21,10 @@ _GAP, _RARE_GAP, _RARE = Gap(10, 0.1), Gap(4, 0.2), 0.12
 _CONCENTRATED, _CONCENTRATED_GAP = 1.3, Gap(6, 0.1)
 #: The logarithm of the median over the 15% point, for a normal row's distance in four dimensions.
 _WIDTH = 0.45
-#: Beyond chance, a normal core may have this much skewness a dimension, and this error in the
-#: distribution function of its distances. Half as much lets far clusters into nearly normal data,
-#: and three times the skew doubles the false flags on the benchmarks' real tables.
-_SKEW, _MISFIT = 0.07, 0.03
+#: Beyond chance, a normal core may have this much skewness a dimension, so much in one column, and
+#: this error in the distribution function of its distances. Half the first lets far clusters into
+#: nearly normal data. With twice the others, log-normal columns and t tails are trimmed.
+_SKEW, _COLUMN_SKEW, _MISFIT = 0.07, 0.4, 0.015
 #: Rows that crowd a cutoff may add this much to a variance before the fit draws back from them.
 _DRAG = 0.05
 #: The squared distance by which the medians move when 30% of the rows lie to one side.
@@ -89,7 +89,8 @@ class Core:
     """How the rows within the classical cutoffs, the `share` of all, compare with normal ones.
 
     `skew` is the covariance of their squared distance with their columns, and `lean` the offset of
-    their mean from the medians of all rows, each as a squared distance.
+    their mean from the medians of all rows, each as a squared distance. `peak` is the largest of
+    those covariances, over its column's deviation.
     """
 
     def __init__(
@@ -100,10 +101,12 @@ class Core:
         n_rows: float,
         skew: float,
         lean: float,
+        peak: float,
     ) -> None:
         self._share, self._n_rows, self._dof = share, n_rows, float(law.dofs[: len(tails)].sum())
         # This is the skewness of Móri, Rohatgi and Székely (1993), less what chance gives.
         self._skewness = max(skew - 2 * (self._dof + 2) * chdtri(self._dof, 0.005) / n_rows, 0)
+        self._peak = peak - 3.5 * np.sqrt(2 * (self._dof + 2) / n_rows)
         self._leans = lean > _LEAN + 3 * self._dof / n_rows
         points, errors = law.cutoffs(np.inf, 1 - _SHARES)[: len(tails)], []
         for tail, own in zip(tails, points, strict=True):
@@ -126,7 +129,7 @@ class Core:
         misfit = (self._errors * np.sign(0.5 - _SHARES))[:, :_EDGE].max()
         # Many rows to one side, with no empty space before them, are a population of their own.
         runs_on = self._share < 0.7 and self._leans and self._crowd[:, -1].max() > 0.005
-        is_skewed = self._skewness > _SKEW * self._dof
+        is_skewed = self._skewness > _SKEW * self._dof or self._peak > _COLUMN_SKEW
         return not (
             is_skewed or runs_on or self._share < 0.45 or misfit > _MISFIT + 0.8 / self._n_rows**0.5
         )

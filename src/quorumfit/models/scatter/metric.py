@@ -104,7 +104,8 @@ def metric_of(
     `clusters` are the offsets of those to watch, as columns.
     """
     count, floor = problem.settings.n_components, problem.floor(estimate)
-    ties = problem.ties * estimate.variances.any()  # Most rows on one point are an exact fit.
+    # Most rows on one point are an exact fit, unless every column has only a few values.
+    ties = problem.ties * (estimate.variances.any() or problem.is_discrete)
     if problem.is_partial:
         estimate = estimate.settled(count, problem.seed)
     center, axes = estimate.center, estimate.axes[:, :count]

@@ -61,6 +61,7 @@ class Problem:
     row_weight: float = 1.0
     continuous: Any = False  # the columns in which most shards have no ties
     far_cells: Any = np.inf  # for each column, the least distance at which a cell can be wrong
+    is_discrete: bool = False  # no column has more than a few values, and some have two
 
     @classmethod
     def agree(
@@ -70,7 +71,8 @@ class Problem:
         quantiles = np.concatenate([one.quantiles for one in sketches.values])
         coarse, scale = _coarse_columns(quantiles, frame)
         scale = np.minimum(scale, _WIDEST)
-        ties = np.where(coarse, 1.0, np.square(np.minimum(_blurs(quantiles), scale) / scale))
+        blurs = _blurs(quantiles)
+        ties = np.where(coarse, 1.0, np.square(np.minimum(blurs, scale) / scale))
         with np.errstate(over="ignore"):
             # A tight minority shrinks the median distance, but not this one.
             offsets = np.sort(np.abs(quantiles - frame.center), axis=0)[3 * len(quantiles) // 4]
@@ -93,6 +95,7 @@ class Problem:
             is_wide=len(scale) > narrow,
             row_weight=float(weighted_median(row_weights, credited(sketches))),
             continuous=ties.any() and _continuous_columns(sketches.values),
+            is_discrete=bool(blurs.all() and np.isfinite(blurs).any()),
             far_cells=FAR * deviations.clip(1 / _FARTHEST, _FARTHEST),
         )
 

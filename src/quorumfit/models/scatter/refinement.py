@@ -166,9 +166,10 @@ class Refinement:
         law, mean, skew = self._law, estimate.center, sums.skew / sums.kept
         # The distances were measured from the last centre, and not from this mean.
         skew = skew[1:] - skew[0] * mean - 2 * (mean - self._estimate.center)
-        lengths = (float(law.shares @ self._metric.lengths(offset)) for offset in (skew, mean))
+        squared_skew, lean = (float(law.shares @ self._metric.lengths(one)) for one in (skew, mean))
         tails = self._tails(sums.tails[-2:] if law.n_parts > 1 else sums.tails[:1], n_rows)
-        return Core(tails, law, sums.kept, self._n_rows, *lengths)
+        peak = np.abs(skew / np.sqrt(estimate.variances + self._problem.floor(estimate))).max()
+        return Core(tails, law, sums.kept, self._n_rows, squared_skew, lean, float(peak))
 
     def _sum_all(self) -> bool:
         self._step, self._n_passes, self._last_change = self._fit_all, 0, np.inf
