@@ -372,3 +372,17 @@ def test_the_commands_take_the_choice_of_trimming(command, tmp_path, monkeypatch
             main()
         counts.append(json.loads(capsys.readouterr().out)["outliers"])
     assert counts[0] < 5 < 200 < counts[1]
+
+
+ORDINARY = {
+    "one skewed column": lambda rng, Z: np.column_stack([rng.lognormal(size=len(Z)), Z[:, 1:]]),
+    "t tails": lambda rng, Z: Z[:, :4] / np.sqrt(rng.chisquare(5, (len(Z), 1)) / 5),
+    "rare dummies": lambda rng, Z: 1.0 * (Z[:, :1] + Z[:, 1:] > 1.8),
+}
+
+
+@pytest.mark.parametrize("law", ORDINARY)
+def test_ordinary_tables_keep_their_variances(law):
+    for rng in map(np.random.default_rng, range(8)):
+        X = ORDINARY[law](rng, rng.normal(size=(5_000, 15)))
+        assert_allclose(qf.RobustCovariance().fit(X).covariance_.diagonal(), X.var(axis=0), 0.25)

@@ -8,6 +8,7 @@ from sklearn.linear_model import TweedieRegressor
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import quorumfit as qf
+from benchmarks.glm import make_rows
 from quorumfit.datasets import place
 
 SLOPES = np.array([0.4, -0.3, 0.2, 0.0, 0.1, -0.1, 0.0, 0.2])
@@ -221,3 +222,11 @@ def test_a_level_with_a_low_rate_has_the_error_of_its_own_count():
     model = qf.RobustGLM().fit(X, y)
 
     assert model.stderr_[0] == pytest.approx(1 / np.sqrt(y[500:].sum()), rel=0.1)
+
+
+def test_far_rows_are_judged_by_the_errors_of_the_log_mean_and_not_of_the_amounts():
+    for seed in range(100, 108):
+        X, y, _, bad, shards = make_rows(
+            "Tweedie, half zeros", 10_000, 10, "far out", "even", 0.2, seed
+        )
+        assert qf.RobustGLM("tweedie").fit(X, y, shards=shards).outlier_mask_[bad].mean() > 0.99

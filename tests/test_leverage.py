@@ -1,8 +1,5 @@
 """Rows that lie far out in their features: bad ones must not count, and good ones must."""
 
-from importlib import import_module
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,6 +8,7 @@ from sklearn.linear_model import LogisticRegression
 from support import least_squares, line, parameters, rms
 
 import quorumfit as qf
+from benchmarks.wide import cases
 
 BUNCHES = [(0.02, 0.3), (0.15, 1.0), (0.3, 0.1)]
 
@@ -214,13 +212,19 @@ def test_the_ones_of_an_even_dummy_are_no_bunch_though_garbage_breaks_the_tie():
 
 
 @pytest.mark.parametrize("n_shards", [8, 12])
-def test_slipped_cells_that_only_their_distance_shows_stay_out_amid_wrong_labels(
-    n_shards, monkeypatch
-):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1])
-    cases = import_module("benchmarks.wide.cases")
+def test_slipped_cells_that_only_their_distance_shows_stay_out_amid_wrong_labels(n_shards):
     case = cases.classification(cases.Shape(500_000, 20))
     shards = np.arange(len(case.y)) * n_shards // len(case.y)
     model = qf.RobustLogisticRegression().fit(case.X, case.y, shards=shards)
     errors = (model.coef_[0] - case.truth[1:]) * case.X[~case.outlier].std(axis=0)
     assert np.linalg.norm(errors) < 0.1
+
+
+def test_a_rows_honest_cells_cannot_vouch_for_a_slipped_one_of_small_effect(monkeypatch):
+    for seed in range(20):
+        monkeypatch.setattr(cases, "SEED", seed)
+        case = cases.regression(cases.Shape(200_000, 20))
+        X, y = case.X[~case.outlier], case.y[~case.outlier]
+        ours, oracle = qf.RobustRegression().fit(case.X, case.y).coef_, least_squares(X, y)[1:]
+        errors = [np.std(X @ (one - case.truth[1:])) for one in (ours, oracle)]
+        assert errors[0] < 1.25 * errors[1]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,7 +10,9 @@ from faults import Garble, sabotage
 from support import parameters, rms
 
 import quorumfit as qf
+from benchmarks import attacks
 from quorumfit import datasets
+from quorumfit.estimators import base
 from quorumfit.models.glm.start import Opinion, Proposal
 from quorumfit.models.glm.sums import Summary
 
@@ -81,3 +84,14 @@ def test_classification_survives_garbled_replies(monkeypatch):
     fault_free = error(qf.RobustLogisticRegression(), cases)
     sabotage(monkeypatch, Garble("any"))
     assert error(qf.RobustLogisticRegression(), cases) <= 2 * fault_free
+
+
+def test_reversed_scores_cannot_drive_the_rounds_uphill_among_sites_that_differ(monkeypatch):
+    for seed in range(4):
+        trial, engine = attacks.make_trial(seed, 0.2), attacks.LyingEngine(partial(attacks.ipm, 2))
+        monkeypatch.setattr(base, "open_engine", lambda *_, engine=engine: engine)
+        model = qf.RobustRegression().fit(trial.case.X, trial.case.y, shards=trial.case.shard)
+        # No rule can promise less than this on all data.
+        variety = rms(np.linalg.norm(trial.estimates[LIARS:] - trial.goal, axis=1))
+        bound = variety * np.sqrt(LIARS / (K - 2 * LIARS))
+        assert np.linalg.norm(parameters(model) - trial.goal) < bound

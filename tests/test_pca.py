@@ -1,6 +1,4 @@
-import importlib
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -14,6 +12,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from support import rms
 
 import quorumfit as qf
+from benchmarks.wide import cases
 from quorumfit import datasets
 from quorumfit.contracts import TooFewRows
 
@@ -234,8 +233,25 @@ def test_algorithm_1_fuses_projectors_and_survives_bad_shards(n_columns):
     assert mean.explained_variance_.max() < 8.5  # The average is dragged towards the decoys.
 
 
-def test_a_little_skew_does_not_let_in_a_far_cluster(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1])
-    cases = importlib.import_module("benchmarks.wide.cases")
+def test_a_little_skew_does_not_let_in_a_far_cluster():
     case = cases.components(cases.Shape(5_000, 20))
     assert qf.RobustPCA(3).fit(case.X).outlier_mask_[case.outlier].all()
+
+
+@pytest.mark.parametrize("n_columns", [8, 20])
+def test_a_far_cluster_among_wide_outliers_is_seldom_missed(n_columns, monkeypatch):
+    n_missed = 0
+    for seed in range(100):
+        monkeypatch.setattr(cases, "SEED", seed)
+        case = cases.components(cases.Shape(5_000, n_columns))
+        n_missed += qf.RobustPCA(3).fit(case.X).outlier_mask_[case.outlier].mean() < 0.9
+    assert n_missed <= 4
+
+
+def test_normal_rows_with_an_uneven_remainder_get_the_classical_cutoffs():
+    """The law of the orthogonal distance is then far from a chi-square near zero."""
+    X = np.random.default_rng(0).normal(size=(20_000, 8)) * [9, 7, 5, 2, 1, 0.6, 0.5, 0.4]
+    X[:1_500] *= 5
+    flags = qf.RobustPCA(3).fit(X).outlier_mask_
+    assert flags[:1_500].mean() > 0.95
+    assert flags[1_500:].mean() < 0.002

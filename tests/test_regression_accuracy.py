@@ -206,3 +206,29 @@ def test_nist_certified_values(shared_data, name):
     assert_allclose(parameters(model), certified["coefficients"], rtol=1e-6)
     assert_allclose(model.scale_, certified["residual_sd"], rtol=1e-6)
     assert not model.outlier_mask_.any()
+
+
+AMOUNTS = {
+    "log-normal noise": lambda rng, x: x + rng.lognormal(0, 1.5, len(x)),
+    "log-normal target": lambda rng, x: np.exp(x / 2 + rng.normal(0, 1.5, len(x))),
+    "gamma noise": lambda rng, x: x + rng.gamma(0.3, 3, len(x)),
+    "Pareto noise": lambda rng, x: x + rng.pareto(2.5, len(x)),
+}
+
+
+@pytest.mark.parametrize("law", AMOUNTS)
+def test_amounts_with_a_very_long_tail_keep_their_total(law):
+    n_short = 0
+    for rng in map(np.random.default_rng, range(50)):
+        X = rng.normal(size=(3_000, 3))
+        y = AMOUNTS[law](rng, X[:, 0])
+        n_short += qf.RobustRegression().fit(X, y).predict(X).sum() < 0.9 * y.sum()
+    assert n_short <= 1
+
+
+@pytest.mark.parametrize(("shape", "share"), [(2, 0.15), (9, 0.35)])
+def test_errors_to_one_side_of_skewed_noise_are_still_trimmed(shape, share):
+    for rng in map(np.random.default_rng, range(10)):
+        X, noise = rng.normal(size=(5_000, 3)), (rng.gamma(shape, 1, 5_000) - shape) / shape**0.5
+        y = 3 * X[:, 0] + noise + (rng.random(5_000) < share) * rng.exponential(30, 5_000)
+        assert abs(qf.RobustRegression().fit(X, y).intercept_) < 0.7
