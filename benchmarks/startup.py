@@ -33,10 +33,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "data.csv")
         pd.DataFrame(case.X).add_prefix("x").assign(y=case.y).to_csv(path, index=False)
-        command, script = (
-            ["-m", "quorumfit", "regress", path, "--target", "y"],
-            ["-c", SCRIPT, path],
-        )
+        command = ["-m", "quorumfit", "regress", path, "--target", "y"]
+        script = ["-c", SCRIPT, path]
         ours, theirs = map(
             min, zip(*((seconds(command), seconds(script)) for _ in range(10)), strict=True)
         )

@@ -143,12 +143,10 @@ def test_degenerate_columns_and_absurd_cells_do_no_harm():
     z = normal(np.random.default_rng(0), 500, 2)
     X = np.column_stack([z, z.sum(axis=1), z[:, 0], np.full(500, 7.0), np.full(500, np.nan)])
     given = X.copy()
-    given[0, :3], given[1, 4], given[2, 2], given[3] = (
-        [1.7e308, -1.7e308, 0],
-        np.nan,
-        np.nan,
-        np.nan,
-    )
+    given[0, :3] = [1.7e308, -1.7e308, 0]
+    given[1, 4] = np.nan
+    given[2, 2] = np.nan
+    given[3] = np.nan
     with pytest.warns(qf.QuorumWarning, match=r"\['x5'\] have too few values"):
         cleaner = qf.CellCleaner().fit(given)
     cleaned = cleaner.transform(given)

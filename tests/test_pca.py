@@ -74,10 +74,8 @@ def test_few_skewed_columns_with_wide_outliers_settle_soon_on_their_axes(n_colum
     Z = rng.standard_normal((100_000, n_columns))
     Z[:, 1] = (rng.standard_gamma(9, len(Z)) - 9) / 3
     Z[:5_000] *= 5
-    turn, deviations = (
-        np.linalg.qr(rng.standard_normal((2, n_columns, n_columns)))[0],
-        [1.2, 1.15, 1],
-    )
+    turn = np.linalg.qr(rng.standard_normal((2, n_columns, n_columns)))[0]
+    deviations = [1.2, 1.15, 1]
     model = qf.RobustPCA(n_columns - 1).fit(Z @ turn[0] * deviations[-n_columns:] @ turn[1])
     assert np.abs(model.components_ @ turn[1, -1]).max() < 0.06
     assert model.n_rounds_ <= 10

@@ -115,10 +115,8 @@ def encode(
     strays: StraysByColumn = {}
     unseen: Unseen | None = {} if schema.averages_unseen else None
     n_rows = len(table)
-    shards, exposure = (
-        _beside(schema.site, shards, table),
-        _beside(schema.exposure, exposure, table),
-    )
+    shards = _beside(schema.site, shards, table)
+    exposure = _beside(schema.exposure, exposure, table)
     table = _select(schema, table)
     if not isinstance(table, pd.DataFrame) and not schema.categories:
         numbers, codes = table, np.empty((n_rows, 0), np.int32)

@@ -74,10 +74,8 @@ class Roles:
         self._kind, self._formula = request.targets, request.formula
         self._targets = [] if self._kind == "none" else column_names(request.y, "y")
         self._weight = column_names(request.weights, "sample_weight")
-        self._exposure, self._bundling = (
-            column_names(request.exposure, "exposure"),
-            request.bundling,
-        )
+        self._exposure = column_names(request.exposure, "exposure")
+        self._bundling = request.bundling
         self._group = column_names(request.labels, "shards") or column_names(
             files.shard_by, "shard_by"
         )

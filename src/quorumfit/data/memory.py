@@ -75,10 +75,8 @@ class MemorySource:
         ends = counts.cumsum()
         self.bundles = Bundles.of(self.labels, counts, schema.n_terms, request.bundling)
         if self.bundles:
-            self._block, ends = (
-                replace(block, sites=sites),
-                ends[np.array(self.bundles.edges[1:]) - 1],
-            )
+            self._block = replace(block, sites=sites)
+            ends = ends[np.array(self.bundles.edges[1:]) - 1]
         self._rows = np.split(order_by_site(sites), ends[:-1])
 
     def open(self, panel: Panel) -> tuple[Schema, Layout]:

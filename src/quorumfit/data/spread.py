@@ -192,10 +192,8 @@ class SpreadSource:
         n_rows = np.zeros(len(groups), np.intp)
         for at, own in seen.items():
             n_rows[sites[at]] += np.fromiter(own.values(), np.intp)
-        names, failed = (
-            list(groups.values()),
-            [at for at in range(len(self.labels)) if at not in old],
-        )
+        names = list(groups.values())
+        failed = [at for at in range(len(self.labels)) if at not in old]
         lost = [self.labels[at] for at in failed]
         self.labels = [*names, *lost]
         held, edges = list(groups), np.arange(len(groups) + 1)

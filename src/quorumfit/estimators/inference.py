@@ -89,10 +89,8 @@ class Inference:
                     f"The model has no coefficients {unknown.tolist()}. See cov_params()."
                 )
             given = given.reindex(columns=names, fill_value=0)
-        contrasts, slopes = (
-            np.atleast_2d(np.asarray(given, dtype=np.float64)),
-            np.ones(len(names), bool),
-        )
+        contrasts = np.atleast_2d(np.asarray(given, dtype=np.float64))
+        slopes = np.ones(len(names), bool)
         slopes[self.terms.get(INTERCEPT, [])] = False
         if (
             contrasts.ndim != 2
@@ -109,10 +107,8 @@ class Inference:
 
     def _wald(self, offsets: Floats, covariance: Floats) -> WaldTest:
         errors = np.sqrt(covariance.diagonal().clip(0))
-        offsets, correlations = (
-            offsets[errors > 0] / errors[errors > 0],
-            covariance[np.ix_(errors > 0, errors > 0)],
-        )
+        offsets = offsets[errors > 0] / errors[errors > 0]
+        correlations = covariance[np.ix_(errors > 0, errors > 0)]
         if len(offsets) == 0:
             return WaldTest(np.nan, 0, self._dof, np.nan)
         correlations = correlations / errors[errors > 0] / errors[errors > 0, None]

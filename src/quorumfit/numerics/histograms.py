@@ -45,11 +45,9 @@ def _add(sizes: Floats, weights: Floats, strata: NDArray[np.intp], counts: Float
 @kernel(error_model="numpy")
 def count_cells(cells: Floats, center: Floats, counts: Floats) -> None:
     """Add each column's distances from its centre to `counts[column, is above]`, but no zeros."""
-    sizes, weights, columns = (
-        np.empty(len(cells)),
-        np.empty(len(cells)),
-        np.empty(len(cells), np.intp),
-    )
+    sizes = np.empty(len(cells))
+    weights = np.empty(len(cells))
+    columns = np.empty(len(cells), np.intp)
     for j in range(len(center)):
         for i in range(len(cells)):
             sizes[i], weights[i], columns[i] = cells[i, j] - center[j], cells[i, j] != center[j], j

@@ -193,10 +193,8 @@ class Audit:
 
         def count(some: slice, cells: Floats) -> Flags:
             places = np.flatnonzero(self.detector.wrong_or_missing(cells)[1])
-            (rows, columns), is_wrong = (
-                np.divmod(places, n_columns),
-                np.isfinite(cells.take(places)),
-            )
+            (rows, columns) = np.divmod(places, n_columns)
+            is_wrong = np.isfinite(cells.take(places))
             counts[0] += np.bincount(columns[is_wrong], minlength=n_columns)
             counts[1] += np.bincount(columns[~is_wrong], minlength=n_columns)
             return np.bincount(rows[is_wrong], minlength=len(cells)) > 0

@@ -82,10 +82,8 @@ class Descent:
         self._age[fresh], self.wants_information = 0, len(fresh) < len(replies)
         lost = np.flatnonzero(had_sums & ~self.heard).tolist()
         for at, target in enumerate(self.targets):
-            quadratics, target.table_shape = (
-                target.quadratics,
-                target.estimate.weighting.table_shape,
-            )
+            quadratics = target.quadratics
+            target.table_shape = target.estimate.weighting.table_shape
             for shard in fresh:
                 target.sums[shard] = sums = replies[shard][at]
                 quadratics.scores[shard] = sums.score

@@ -248,10 +248,8 @@ class GlmModel:
                 f"(n_samples={n_sampled}), so no fit is determined. Use fewer features, or a "
                 "ridge penalty: alpha > 0."
             )
-        thetas, grams = (
-            np.array([one.thetas[0] for one in heard]),
-            np.array([one.gram for one in heard]),
-        )
+        thetas = np.array([one.thetas[0] for one in heard])
+        grams = np.array([one.gram for one in heard])
         estimates = Estimates(design, thetas, grams, weights, self._ridge / problem.n_rows)
         self._metric = estimates.metric / max(estimates.metric[0, 0], 1e-300)
         self._ridge = ridge_of(design, problem.frame, self._alpha, self._metric)

@@ -165,10 +165,8 @@ class GlmPooling:
             estimates.append(
                 replace(estimate, parameters=parameters, slope_errors=slopes * pool.scale)
             )
-        theta, information = (
-            estimates[0].thetas[0].copy(),
-            informations[0][: len(pool.seen), : len(pool.seen)],
-        )
+        theta = estimates[0].thetas[0].copy()
+        information = informations[0][: len(pool.seen), : len(pool.seen)]
         theta[0] -= pool.frame.centered * information[0] @ theta / max(information[0, 0], 1e-300)
         explained = theta @ information @ theta
         return GlmFit(
@@ -206,11 +204,9 @@ def _with_pooled_residuals(
     scale = np.sqrt(
         (sum(one.dof * one.scale**2 for one in pools) + between) / max(pooled.dof, 1e-300)
     )
-    shares, variance, shape = (
-        weights / weights.sum(),
-        VarianceFunction.constant(max(scale, resolution)),
-        None,
-    )
+    shares = weights / weights.sum()
+    variance = VarianceFunction.constant(max(scale, resolution))
+    shape = None
     shapes = [one.noise_shape for one in pools]
     if scale > resolution and 2 * shares @ [one is not None for one in shapes] > 1:
         known = [np.empty(0) if one is None else one.fitted for one in shapes]

@@ -170,15 +170,11 @@ class _Closing:
 
     def _steadied(self, meat: Floats) -> Floats:
         """A fit hugs its own rows, so few cannot show their variances. Lend them the mean one."""
-        information, design, settings = (
-            self.information,
-            self._problem.design,
-            self._problem.settings,
-        )
-        indicators, middle = (
-            design.indicators,
-            np.pad(design.middle, (0, len(design) - design.width)),
-        )
+        information = self.information
+        design = self._problem.design
+        settings = self._problem.settings
+        indicators = design.indicators
+        middle = np.pad(design.middle, (0, len(design) - design.width))
         mean = meat[0, 0] / max(information[0, 0], 1e-300)
         share = min(2 * self._n_free / max(self._n_counted * self._copies, 1), 1)
         # A level's rows are fitted too closely by one row's worth, so each gets one more.
@@ -256,10 +252,8 @@ def conclude(
         weighting, scale, shape = closings[0].noise(first.table(answered * kept))
         root = np.sqrt(problem.frame.precision_unit or 1)  # The fit speaks of a weight of one.
         variance, resolution = weighting.variance.times(root), weighting.resolution * root
-        weighting, scale = (
-            replace(weighting, variance=variance, resolution=resolution),
-            scale * root,
-        )
+        weighting = replace(weighting, variance=variance, resolution=resolution)
+        scale = scale * root
         estimates = [replace(estimates[0], weighting=weighting)]
     loss, null_loss = np.sum([(one.loss, one.null_loss) for one in closings], axis=0)
     mixes = np.kron(np.eye(len(closings)), shown(problem.settings.family))

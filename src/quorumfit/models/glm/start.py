@@ -89,10 +89,8 @@ class Propose:
         design, tied = self.problem.design, self.problem.frame.tied
         if not (derivation := design.derivation).sources:
             return central_rows(sample, design, tied)
-        sample, counts = (
-            sample.centred(derivation.hidden, design.middle),
-            np.zeros((len(tied), 2, N_BINS)),
-        )
+        sample = sample.centred(derivation.hidden, design.middle)
+        counts = np.zeros((len(tied), 2, N_BINS))
         count_cells(np.ascontiguousarray(sample.z[:, 1:]), design.middle[1:].copy(), counts)
         is_honest, most = np.ones(len(sample.z), dtype=bool), self.problem.settings.max_outliers
         for at in derivation.bent:

@@ -128,11 +128,9 @@ class _Adder:
         self._evidence = EvidenceSum(estimate, question.limits.n_groups, question.entering)
 
     def add(self, leveled: Leveled) -> Judged:
-        question, family, weighting = (
-            self._question,
-            self._estimate.family,
-            self._estimate.weighting,
-        )
+        question = self._question
+        family = self._estimate.family
+        weighting = self._estimate.weighting
         chunk, far, runs = leveled[:3]
         rows, levels = leveled.rows[self._at], leveled.levels[self._at]
         judged = self._estimate.judge(rows, chunk, far, question.limits.is_normal)

@@ -52,10 +52,8 @@ class Target:
     def restart(self, equations: NormalEquations) -> None:
         """Forget the shards' sums, which no longer bear on the estimate."""
         own_ridge = float(isinstance(self.estimate.weighting, LabelWeighting))
-        self.equations, self.quadratics = (
-            equations,
-            Quadratics(equations, self._n_shards, own_ridge),
-        )
+        self.equations = equations
+        self.quadratics = Quadratics(equations, self._n_shards, own_ridge)
         self.sums: dict[int, Sums] = {}
         self.table_shape: tuple[int, ...] = ()  # in the latest round, whose strata are since gone
         self.anderson, self._place = Anderson(), np.zeros(len(self.estimate.parameters))

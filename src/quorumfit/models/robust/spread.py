@@ -98,10 +98,8 @@ def agreed_limits(
     if len(axes):
         # A shard that is itself far out must not move the mean by more than its rows move a count.
         means = np.array([one.mean for one in spreads])
-        typical, most = (
-            weighted_median(means, weights),
-            np.sqrt(2 * _normal_limits(len(tied))[0][0]),
-        )
+        typical = weighted_median(means, weights)
+        most = np.sqrt(2 * _normal_limits(len(tied))[0][0])
         mean = weights @ means.clip(typical - most, typical + most) / weights.sum()
         axes = agreed_axes(axes, np.repeat(weights, [len(one.axes) for one in spreads]), mean, gram)
     directions = axes @ covariance.T

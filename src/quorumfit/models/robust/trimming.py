@@ -93,10 +93,8 @@ def has_normal_core(residuals: Residuals) -> bool:
 
 def _core_shape(residuals: Residuals) -> tuple[float, float, float]:
     """Return the skewness and kurtosis of the core, and one over the root of its rows."""
-    counts, values = (
-        (residuals.counts.sum(axis=0) * within(_CORE)).ravel(),
-        np.append(-SIZES, SIZES),
-    )
+    counts = (residuals.counts.sum(axis=0) * within(_CORE)).ravel()
+    values = np.append(-SIZES, SIZES)
     if (n_rows := float(counts.sum())) < 1:
         return np.inf, np.inf, 0.0
     offsets = values - counts @ values / n_rows

@@ -79,10 +79,8 @@ def variety(descent: Descent, fit: GlmFit) -> list[str]:
     if np.count_nonzero(kept) < 3 or fit.scale == 0:
         return []
     levels, precisions = scores[kept] / precisions[kept], precisions[kept]
-    variance, per_row = (
-        Population.of(levels, precisions).variance,
-        precisions.sum() / n_rows[kept].sum(),
-    )
+    variance = Population.of(levels, precisions).variance
+    per_row = precisions.sum() / n_rows[kept].sum()
     offsets = levels - np.average(levels, weights=precisions)
     is_certain = precisions @ offsets**2 > chdtri(len(levels) - 1, FALSE_ALARM)
     effect = 1 + variance * (precisions @ precisions) / precisions.sum()

@@ -38,10 +38,8 @@ def differences(design: Design, sample: Chunk, theta: Floats) -> Chunk:
     known = theta[design.starts + sample.codes[pivots]].sum(axis=1)
     others = np.ones(len(y), dtype=bool)
     others[pivots] = False
-    targets, leverage = (
-        (y - runs.spread(y[pivots] - known))[:, None],
-        np.einsum("ij,ij->i", z, z) - 1,
-    )
+    targets = (y - runs.spread(y[pivots] - known))[:, None]
+    leverage = np.einsum("ij,ij->i", z, z) - 1
     return replace(sample, z=z, targets=targets, leverage=leverage).take(others)
 
 

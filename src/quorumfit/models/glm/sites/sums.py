@@ -131,10 +131,8 @@ class SiteAdder:
         weights: Floats,
         at: int,
     ) -> Floats:
-        columns, curvatures = (
-            np.empty((len(weights), self._problem.n_moments)),
-            likelihood.curvature(at, at),
-        )
+        columns = np.empty((len(weights), self._problem.n_moments))
+        curvatures = likelihood.curvature(at, at)
         columns[:, :-2], columns[:, -2] = chunk.z[:, : columns.shape[1] - 2], judged.rows.eta[at]
         curvatures = np.maximum(curvatures, 1e-12)
         columns[:, -1] = likelihood.scores[at] / curvatures
@@ -154,10 +152,8 @@ class SiteAdder:
         levels = precisions = means = clusters = None
         has_levels = self._problem.settings.site_effects
         if has_levels:
-            elimination, scores = (
-                Elimination(get("information"), len(self._problem.design)),
-                get("scores"),
-            )
+            elimination = Elimination(get("information"), len(self._problem.design))
+            scores = get("scores")
             lost = elimination.pulls(scores)
             score, pulls = score - shares @ lost, None if pulls is None else pulls - lost
             score[elimination.intercepts] = 0
