@@ -2,7 +2,6 @@
 
 import importlib
 import json
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,10 +9,9 @@ import pytest
 
 
 @pytest.fixture
-def arena(monkeypatch):
+def arena():
     pytest.importorskip("resource", reason="the benchmarks run on Unix only")
     pytest.importorskip("psutil")
-    monkeypatch.syspath_prepend(Path(__file__).parents[1])
     importlib.import_module("benchmarks.arena.scoring")
     return importlib.import_module("benchmarks.arena")
 

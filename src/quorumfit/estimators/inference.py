@@ -1,7 +1,9 @@
 """The covariance of a linear model's coefficients, and Wald's test of hypotheses about them."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +11,11 @@ import pandas as pd
 from scipy.special import fdtrc
 
 from quorumfit.contracts import Floats, Ints
-from quorumfit.estimators.coefficients import INTERCEPT
+from quorumfit.data.schema import Schema
+from quorumfit.estimators.coefficients import INTERCEPT, tabled_terms, term_owners, term_table
+from quorumfit.estimators.formula import expansion_of
 from quorumfit.models.design import Factor
+from quorumfit.models.glm.fit import GlmFit
 
 #: A contrast adds nothing if the earlier ones leave less than this share of its variance.
 _REDUNDANT = 1e-9
@@ -24,24 +29,64 @@ class WaldTest(NamedTuple):
     dof: float  # of the covariance
     p_value: float
 
+    def in_words(self) -> str:
+        p_value = "< 1e-16" if self.p_value < 1e-16 else f"= {self.p_value:.2g}"
+        return f"F({self.df:,}, {self.dof:,.0f}) = {self.statistic:.4g}, p {p_value}"
+
 
 class Inference:
-    """`terms` gives the positions of the coefficients of each term, such as a factor."""
+    """The coefficients of all of a fit's predictors. Several go by their names, as prefixes."""
 
     def __init__(
-        self,
-        table: pd.DataFrame,
-        covariance: Floats,
-        terms: Mapping[str, Ints],
-        dof: float,
-        clustered: bool,
+        self, schema: Schema, fit: GlmFit, predictor_names: list[Any], clustered: bool
     ) -> None:
-        self.table, self.covariance, self.terms = table, covariance, terms
-        self._dof, self._clustered = dof, clustered
+        self._schema, self._fit, self._clustered = schema, fit, clustered
+        self._prefixes = [f"{name}: " for name in predictor_names] if predictor_names[1:] else [""]
+        first = fit.predictors[0]
+        self._dof = first.n_clusters - 1 if clustered else first.dof
+        self._tabled = tabled_terms(schema, first)
+        self._owners = np.array(term_owners(schema), object)[self._tabled]
+
+    def table(self, level: float) -> pd.DataFrame:
+        """Return the estimates with their uncertainty."""
+        tables = [
+            term_table(self._schema, one, level, self._clustered).add_prefix(prefix, axis=0)
+            for prefix, one in zip(self._prefixes, self._fit.predictors, strict=True)
+        ]
+        return pd.concat(tables).rename_axis("term")
+
+    @cached_property
+    def _table(self) -> pd.DataFrame:
+        return self.table(0.95)
+
+    @property
+    def names(self) -> pd.Index:
+        return self._table.index
+
+    @cached_property
+    def covariance(self) -> Floats:
+        return self._fit.covariance(self._tabled, self._clustered)
+
+    @cached_property
+    def _terms(self) -> dict[str, Ints]:
+        """The positions of each term's coefficients: over all predictors, and then for each."""
+        owners = pd.Series(np.tile(self._owners, len(self._prefixes)))
+        prefixed = np.repeat(np.array(self._prefixes, object), len(self._owners)) + owners
+        return {
+            **owners.groupby(owners, sort=False).indices,
+            **owners.groupby(prefixed, sort=False).indices,
+        }
+
+    def factor_tests(self) -> dict[str, WaldTest]:
+        """Test each term that has several coefficients as a whole."""
+        factors = [name for name, count in Counter(self._owners).items() if count > 1]
+        prefixes = [""] if self._fit.joint_covariances else self._prefixes
+        tests = {prefix + name: self.test(prefix + name) for prefix in prefixes for name in factors}
+        return {name: test for name, test in tests.items() if test.df}
 
     def test(self, hypothesis: Any, value: Any = 0.0) -> WaldTest:
         """Test the coefficients that are named, or else a matrix of contrasts."""
-        estimates, estimable = self.table.estimate.to_numpy(), self.table.estimable.to_numpy()
+        estimates, estimable = self._table.estimate.to_numpy(), self._table.estimable.to_numpy()
         names = [hypothesis] if isinstance(hypothesis, str) else hypothesis
         if (
             isinstance(names, Sequence | np.ndarray | pd.Index)
@@ -55,7 +100,7 @@ class Inference:
             contrasts = self._contrasts(hypothesis)
             used: Any = contrasts.any(axis=0)
             if used[~estimable].any():
-                lost = self.table.index[used & ~estimable].tolist()
+                lost = self.names[used & ~estimable].tolist()
                 raise ValueError(f"The contrasts use {lost}, which the data cannot estimate.")
             offsets, contrasts = contrasts @ estimates - value, contrasts[:, used]
             covariance = contrasts @ self.covariance[np.ix_(used, used)] @ contrasts.T
@@ -69,18 +114,24 @@ class Inference:
         return self._wald(offsets, covariance)
 
     def _positions(self, name: str) -> Ints:
-        if name in self.terms:
-            return self.terms[name]
-        if name in self.table.index:
-            return np.flatnonzero(self.table.index == name)
-        near = get_close_matches(name, [*self.terms, *self.table.index], 3) or [*self.terms][:8]
+        if (
+            name not in self._terms
+            and name not in self.names
+            and (expansion := expansion_of(self._schema))
+        ):
+            name = expansion.term_named(name)
+        if name in self._terms:
+            return self._terms[name]
+        if name in self.names:
+            return np.flatnonzero(self.names == name)
+        near = get_close_matches(name, [*self._terms, *self.names], 3) or [*self._terms][:8]
         raise ValueError(
             f"The model has no term or coefficient {name!r}. It has, for example, {near}."
         )
 
     def _contrasts(self, given: Any) -> Floats:
         """Return a column for each coefficient. The intercepts' may have been left out."""
-        names = self.table.index
+        names = self.names
         if isinstance(given, Mapping | pd.Series):
             given = pd.DataFrame([given])
         if isinstance(given, pd.DataFrame):
@@ -91,7 +142,7 @@ class Inference:
             given = given.reindex(columns=names, fill_value=0)
         contrasts = np.atleast_2d(np.asarray(given, dtype=np.float64))
         slopes = np.ones(len(names), bool)
-        slopes[self.terms.get(INTERCEPT, [])] = False
+        slopes[self._terms.get(INTERCEPT, [])] = False
         if (
             contrasts.ndim != 2
             or contrasts.shape[1] not in (len(names), slopes.sum())

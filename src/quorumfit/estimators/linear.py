@@ -1,6 +1,5 @@
 """What the estimators of the generalised linear model share."""
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from numbers import Real
@@ -9,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from quorumfit.contracts import Block, Ints, Layout, Outcome, TooFewRows
+from quorumfit.contracts import Block, Layout, Outcome, TooFewRows
 from quorumfit.data.bundles import bundling
 from quorumfit.data.encoding import Request, as_role, layout_of
 from quorumfit.data.formula.binding import Formula
@@ -19,11 +18,8 @@ from quorumfit.data.schema import Column, Schema
 from quorumfit.data.source import Source, is_files
 from quorumfit.estimators.coefficients import (
     shown_terms,
-    tabled_terms,
     term_names,
-    term_owners,
     term_positions,
-    term_table,
 )
 from quorumfit.estimators.formula import expand, expansion_of
 from quorumfit.estimators.inference import Inference, WaldTest
@@ -72,26 +68,26 @@ class LinearEstimator(StreamingEstimator):
         they also allow for shards that differ as wholes, and need a good number of shards. Each
         factor is also tested as a whole. With several logits, terms are prefixed by their class.
         """
-        self._require_fit()
-        facts, table = row_facts(self) | self._facts(), self._table(level, clustered)
+        inference = self._inference(clustered)
+        facts, table = row_facts(self) | self._facts(), inference.table(level)
         if expansion := expansion_of(self.schema_):
             facts = {"Formula": expansion.formula.text, **facts}
         if self.schema_.site:
             effects = self._fit.site_effects[:, :-1]
             facts["Site effects"] = f"from {effects.min():.3g} to {effects.max():.3g}"
         facts["Intervals"] = f"{100 * level:g}%" + (", clustered by shard" if clustered else "")
-        tests = self._factor_tests(clustered)
-        for name, test in zip(tests.index, tests.itertuples(index=False), strict=True):
-            p_value = "< 1e-16" if test.p_value < 1e-16 else f"= {test.p_value:.2g}"
-            facts[f"Test of {name}"] = (
-                f"F({test.df:,}, {test.dof:,.0f}) = {test.statistic:.4g}, p {p_value}"
-            )
-        return Summary(self._title(), facts, table, self.notes_, tests)
+        tests = inference.factor_tests()
+        facts |= {f"Test of {name}": test.in_words() for name, test in tests.items()}
+        frame = pd.DataFrame(
+            list(tests.values()), pd.Index(list(tests), name="term"), list(WaldTest._fields)
+        )
+        return Summary(self._title(), facts, table, self.notes_, frame)
 
     def cov_params(self, clustered: bool = False) -> pd.DataFrame:
         """Return the covariance of the estimates, labelled as in `summary`."""
         inference = self._inference(clustered)
-        return pd.DataFrame(inference.covariance, inference.table.index, inference.table.index)
+        names = inference.names
+        return pd.DataFrame(inference.covariance, names, names)
 
     def wald_test(self, terms: Any, value: Any = 0.0, clustered: bool = False) -> WaldTest:
         """Test whether some coefficients, or combinations of them, are all zero.
@@ -111,61 +107,11 @@ class LinearEstimator(StreamingEstimator):
         WaldTest
             The F `statistic`, its `df` and `dof`, and the `p_value`.
         """
-        inference, expansion = self._inference(clustered), expansion_of(self.schema_)
-        names = [terms] if isinstance(terms, str) else terms
-        if expansion and isinstance(names, list | tuple) and set(map(type, names)) == {str}:
-            known = {*inference.terms, *inference.table.index}
-            terms = [name if name in known else expansion.term_named(name) for name in names]
-        return inference.test(terms, value)
-
-    def _prefixes(self) -> list[str]:
-        names = self._predictor_names()
-        return [f"{name}: " for name in names] if len(names) > 1 else [""]
-
-    def _table(self, level: float, clustered: bool) -> pd.DataFrame:
-        pairs = zip(self._prefixes(), self._fit.predictors, strict=True)
-        tables = [
-            term_table(self.schema_, one, level, clustered).add_prefix(prefix, axis=0)
-            for prefix, one in pairs
-        ]
-        return pd.concat(tables).rename_axis("term")
-
-    def _terms(self) -> dict[str, Ints]:
-        """Return each term's positions in the table: over all logits, and then for each."""
-        own = np.array(term_owners(self.schema_), object)[
-            tabled_terms(self.schema_, self._fit.predictors[0])
-        ]
-        owners = pd.Series(np.tile(own, len(self._fit.predictors)))
-        prefixed = np.repeat(np.array(self._prefixes(), object), len(own)) + owners
-        return {
-            **owners.groupby(owners, sort=False).indices,
-            **owners.groupby(prefixed, sort=False).indices,
-        }
+        return self._inference(clustered).test(terms, value)
 
     def _inference(self, clustered: bool) -> Inference:
         self._require_fit()
-        table, first = self._table(0.95, clustered), self._fit.predictors[0]
-        covariance = self._fit.covariance(tabled_terms(self.schema_, first), bool(clustered))
-        dof = first.n_clusters - 1 if clustered else first.dof
-        return Inference(table, covariance, self._terms(), dof, clustered)
-
-    def _factor_tests(self, clustered: bool) -> pd.DataFrame:
-        counts = Counter(
-            np.array(term_owners(self.schema_), object)[
-                tabled_terms(self.schema_, self._fit.predictors[0])
-            ]
-        )
-        prefixes = [""] if self._fit.joint_covariances else self._prefixes()
-        names = [prefix + name for prefix in prefixes for name, n in counts.items() if n > 1]
-        tests = (
-            dict(zip(names, map(self._inference(clustered).test, names), strict=True))
-            if names
-            else {}
-        )
-        tests = {name: test for name, test in tests.items() if test.df}
-        return pd.DataFrame(
-            list(tests.values()), pd.Index(list(tests), name="term"), list(WaldTest._fields)
-        )
+        return Inference(self.schema_, self._fit, self._predictor_names(), bool(clustered))
 
     def outlier_scores(self, X: Any, y: Any = None, **beside: Any) -> Any:
         """Return one score a row, above `cutoff_` for an outlier; NaN for an incomplete row.
@@ -193,8 +139,7 @@ class LinearEstimator(StreamingEstimator):
 
     def conf_int(self, level: float = 0.95, clustered: bool = False) -> pd.DataFrame:
         """Return the `lower` and `upper` confidence limits of the intercept and coefficients."""
-        self._require_fit()
-        return self._table(level, clustered)[["lower", "upper"]]
+        return self._inference(clustered).table(level)[["lower", "upper"]]
 
     @property
     def site_effects_(self) -> Any:
@@ -359,14 +304,9 @@ class LinearEstimator(StreamingEstimator):
     def _widen(self, pooled: Pool, old: Schema, new: Schema) -> Pool:
         if old.categories == new.categories:
             return pooled
-        positions, width = term_positions(old, new), 1 + len(new.design.numbers)
-        wide, frame = pooled.widened(positions, len(term_names(new))), pooled.frame
-        # In a formula's interactions, a new level brings numbers that were zero until now.
-        center, scale, tied = np.zeros(width - 1), np.ones(width - 1), np.ones(width - 1, bool)
-        known = positions[1 : 1 + len(frame.scale)] - 1
-        center[known], scale[known], tied[known] = frame.center, frame.scale, frame.tied
-        wide.seen[:width] = True
-        return replace(wide, frame=replace(frame, center=center, scale=scale, tied=tied))
+        return pooled.widened(
+            term_positions(old, new), len(new.design.numbers), len(term_names(new))
+        )
 
     def _for_batch(self) -> Self:
         """The first batch that is large enough to stay fixes a formula's knots."""

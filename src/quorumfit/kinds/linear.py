@@ -14,6 +14,7 @@ from quorumfit.estimators.formula import expansion_of, own_numbers
 from quorumfit.estimators.summary import Summary, format_number
 from quorumfit.kinds.base import Estimates, Kind, Measure, NothingToPlot, ScoredRows, ShardGaps
 from quorumfit.kinds.words import named, number
+from quorumfit.numerics.usual import are_usual, normal_limits
 from quorumfit.records import LinearRecord
 
 _ROWS_A_COLUMN = 5
@@ -69,9 +70,7 @@ class Linear(Kind):
                 return ((cells.astype(np.float64) - center) / scale).clip(-_FARTHEST, _FARTHEST)
 
         z = standardized(usual.numbers)
-        squares, (rare, median) = np.square(z).sum(axis=1), chdtri(n_numbers, [1e-3, 0.5])
-        # Twice what one normal row in a thousand exceeds, and more for features with long tails.
-        near = z[squares <= 2 * rare * max(1, np.median(squares) / median)]
+        near = z[are_usual(np.square(z).sum(axis=1), *normal_limits(n_numbers)[0])]
         # Too few rows for a covariance leave each column to be measured alone.
         whitener, rank = None, n_numbers
         if n_rows >= _ROWS_A_COLUMN * n_numbers:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quorumfit.contracts import Block, Flags, Floats, Shard
-from quorumfit.numerics.standardize import gather_sides, standardize
+from quorumfit.numerics.standardize import center_columns, gather_sides, standardize
 
 #: A chunk of this many cells stays in the cache between the kernels that use it. With fewer, the
 #: calls are so short that threads spend their time handing over the interpreter's lock.
@@ -37,11 +37,9 @@ class Chunk:
         """Put some numbers at the `middle` in every row, so that no row is far out for them."""
         if not numbers:
             return self
-        z, moved = self.z.copy(), 1 + np.array(numbers)
-        z[:, moved] = middle[moved]
-        others = np.delete(np.arange(len(middle)), [0, *moved])
-        offsets = z.T[others] - middle[others, None]
-        leverage = np.einsum("ji,ji->i", offsets, offsets) + 0 * self.leverage
+        z, leverage, kept = np.empty(self.z.shape), self.leverage.copy(), np.ones(len(middle))
+        kept[1 + np.array(numbers)] = 0
+        center_columns(self.z, kept, middle, z, leverage)
         whole_z = self.z if self.whole_z is None else self.whole_z
         return replace(self, z=z, leverage=leverage, whole_z=whole_z)
 

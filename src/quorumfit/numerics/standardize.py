@@ -34,6 +34,7 @@ def standardize(
     """
     n_columns, one = numbers.shape[1], np.uintp(1)
     is_by_columns = numbers.strides[0] == numbers.itemsize and n_columns >= TILE
+    a_line = 1 if numbers.strides[0] < numbers.strides[1] else _LINE  # cells of one row
     for start in range(0, len(rows), _BATCH):
         stop, is_run = min(start + _BATCH, len(rows)), True
         for t in range(np.uintp(start + 1), np.uintp(stop)):
@@ -45,7 +46,7 @@ def standardize(
                 copy_tile(numbers, rows[row], column, z, row, column + 1)
         for t in range(np.uintp(start), np.uintp(stop)):
             if not is_run and t + _AHEAD < len(rows):
-                for j in range(min(n_columns, _MOST_FETCHED) - 1, -_LINE, -_LINE):
+                for j in range(min(n_columns, _MOST_FETCHED) - 1, -a_line, -a_line):
                     prefetch(numbers, rows[t + _AHEAD], max(j, 0))
             i, total = np.uintp(rows[t]), 0.0
             for j in range(np.uintp(n_columns)):
@@ -99,3 +100,14 @@ def gather_sides(
         weight = all_weights[np.uintp(rows[t])] if len(all_weights) else 1.0
         is_complete = leverage[t] >= 0 and weight < np.inf
         weights[t], leverage[t] = (weight, leverage[t]) if is_complete else (0.0, np.nan)
+
+
+@kernel(fastmath=FAST_MATH)
+def center_columns(z: Floats, kept: Floats, middle: Floats, out: Floats, leverage: Floats) -> None:
+    """Copy z, with the `middle` in the columns where `kept` is 0, and measure its leverage anew."""
+    for i in range(len(z)):
+        total = 0.0
+        for j in range(len(middle)):
+            out[i, j] = value = z[i, j] if kept[j] else middle[j]
+            total += (value - middle[j]) ** 2
+        leverage[i] = total if leverage[i] >= 0 else np.nan

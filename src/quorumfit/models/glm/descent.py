@@ -83,7 +83,7 @@ class Descent:
         lost = np.flatnonzero(had_sums & ~self.heard).tolist()
         for at, target in enumerate(self.targets):
             quadratics = target.quadratics
-            target.table_shape = target.estimate.weighting.table_shape
+            target.asked = target.estimate.weighting
             for shard in fresh:
                 target.sums[shard] = sums = replies[shard][at]
                 quadratics.scores[shard] = sums.score

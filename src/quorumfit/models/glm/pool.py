@@ -59,12 +59,22 @@ class Pool:
     def slopes(self) -> Floats:
         return np.array([one.thetas.ravel() for one in self.estimates])
 
-    def widened(self, positions: Ints, n_terms: int) -> "Pool":
-        """Move the terms to `positions` among more of them. The new ones are unseen levels."""
+    def widened(self, positions: Ints, n_numbers: int, n_terms: int) -> "Pool":
+        """Move the terms to `positions` among more of them. The new ones are unseen levels.
+
+        In a formula's interactions, a new level also brings numbers that were zero until now.
+        """
         cells = np.ones(len(positions)), (positions, np.arange(len(positions)))
-        change = sparse.csr_array(cells, shape=(n_terms, len(positions)))
-        wide = self._changed(change, self.slopes, change, 1.0)
-        return replace(wide, ridges=self.ridges @ change.T, seen=change @ self.seen > 0)
+        change, old = sparse.csr_array(cells, shape=(n_terms, len(positions))), self.frame
+        center, scale, tied = np.zeros(n_numbers), np.ones(n_numbers), np.ones(n_numbers, bool)
+        known = positions[1 : 1 + len(old.scale)] - 1
+        center[known], scale[known], tied[known] = old.center, old.scale, old.tied
+        return replace(
+            self._changed(change, self.slopes, change, 1.0),
+            frame=replace(old, center=center, scale=scale, tied=tied),
+            ridges=self.ridges @ change.T,
+            seen=(change @ self.seen > 0) | (np.arange(n_terms) <= n_numbers),
+        )
 
     def restated(self, frame: Frame) -> "Pool":
         """Return the same in another frame."""

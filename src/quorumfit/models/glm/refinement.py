@@ -164,7 +164,7 @@ class Refinement:
         if len(self._descents) > 1 and is_still and not is_guess:
             if not self._on_sample and self._restore_levels():
                 return True
-            self._choose(asked)
+            self._choose()
         if self._on_sample:
             if is_still or (len(self._descents) == 1 and remaining < _ROUGH):
                 self._on_sample, self._n_rounds = False, _LONGEST_WAIT
@@ -173,7 +173,7 @@ class Refinement:
         if len(self._descents) > 1:
             return self._ask()
         descent = self.descent
-        if (is_still or descent.remaining < _ROUGH or asked.is_audit) and self._widen(asked):
+        if (is_still or descent.remaining < _ROUGH or asked.is_audit) and self._widen():
             return True
         settings = self._problem.settings
         # A log link can need many long steps, which are no flipping.
@@ -202,11 +202,11 @@ class Refinement:
         self._doubtful = doubtful_numbers(target.equations.design, information)
         return self._n_bases < 2 and bool((self._doubtful & ~self._aliases).any())
 
-    def _choose(self, asked: Summarize) -> None:
+    def _choose(self) -> None:
         """Keep the plain descent or the trimmed one. A sample cannot prove a tail to be error."""
         kept, tuner = self.descent.kept, self.descent.tuner
         assert tuner is not None
-        weightings: list[Any] = [estimate.weighting for estimate in asked.estimates]
+        weightings: list[Any] = [one.targets[0].asked for one in self._descents]
         plain, tight = (
             weighting.residuals(descent.table(self.sizes, kept).sum(axis=0))
             for weighting, descent in zip(weightings, self._descents, strict=True)
@@ -219,11 +219,11 @@ class Refinement:
         elif not self._on_sample:
             del self._descents[0]
 
-    def _widen(self, asked: Summarize) -> bool:
+    def _widen(self) -> bool:
         """Take in what the fit so far has left out or simplified. Say whether there was any."""
-        return self._admit_groups(asked) or self._restore_levels() or self._fit_noise()
+        return self._admit_groups() or self._restore_levels() or self._fit_noise()
 
-    def _admit_groups(self, asked: Summarize) -> bool:
+    def _admit_groups(self) -> bool:
         descent, settings = self.descent, self._problem.settings
         admitted = np.zeros(self.limits.n_groups, dtype=bool)
         votes: list[Evidence] = []
@@ -238,7 +238,7 @@ class Refinement:
                 admitted |= holds_a_class(votes[-1].totals, near, settings.max_outliers)
         pooled = reduce(add, votes)
         admitted |= pooled.admits(
-            len(self.limits.cells), self.limits.is_normal, self._has_normal_noise(asked)
+            len(self.limits.cells), self.limits.is_normal, self._has_normal_noise()
         )
         if not admitted.any():
             return False
@@ -248,13 +248,11 @@ class Refinement:
             self.limits = replace(self.limits.admitting(admitted), is_normal=False)
         return self._ask(with_information=True)
 
-    def _has_normal_noise(self, asked: Summarize) -> bool:
-        weighting: Any = asked.estimates[-1].weighting
+    def _has_normal_noise(self) -> bool:
         if not self._problem.settings.family.is_quadratic:
             return True  # The noise of labels and counts has no shape that could say otherwise.
+        weighting: Any = self.descent.targets[0].asked
         table = self.descent.table(self.sizes, self.descent.kept).sum(axis=0)
-        if table.shape[0] != len(weighting.strata):
-            weighting = asked.estimates[0].weighting
         return has_normal_core(weighting.residuals(table))
 
     def _restore_levels(self) -> bool:

@@ -46,6 +46,7 @@ class Target:
 
     def __init__(self, estimate: Estimate, equations: NormalEquations, n_shards: int) -> None:
         self.estimate, self._n_shards = estimate, n_shards
+        self.asked = estimate.weighting  # under which the latest sums were made
         self.drift = 0.0  # of the predictor, since the information was summed
         self.restart(equations)
 
@@ -55,7 +56,6 @@ class Target:
         self.equations = equations
         self.quadratics = Quadratics(equations, self._n_shards, own_ridge)
         self.sums: dict[int, Sums] = {}
-        self.table_shape: tuple[int, ...] = ()  # in the latest round, whose strata are since gone
         self.anderson, self._place = Anderson(), np.zeros(len(self.estimate.parameters))
         self.trial: Trial | None = None
         self.factor: Factor | None = None
@@ -83,7 +83,7 @@ class Target:
 
     def table(self, shares: Floats) -> Floats:
         """Return the sum of the shards' histograms, each times its share."""
-        table = np.zeros(self.table_shape)
+        table = np.zeros(self.asked.table_shape)
         for shard in np.flatnonzero(shares).tolist():
             if sums := self.sums.get(shard):
                 np.add.at(table.reshape(-1), sums.table.bins, shares[shard] * sums.table.values)
@@ -91,7 +91,7 @@ class Target:
 
     def tables(self) -> Floats:
         """Return the histogram of each shard that has been heard."""
-        tables = np.zeros((len(self.sums), *self.table_shape))
+        tables = np.zeros((len(self.sums), *self.asked.table_shape))
         for table, sums in zip(tables, self.sums.values(), strict=True):
             table.put(sums.table.bins, sums.table.values)
         return tables

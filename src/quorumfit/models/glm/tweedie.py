@@ -44,7 +44,7 @@ class Tweedie:
         return replace(self, quantum=1.0 if is_whole else float(positive.min()))
 
     def mean(self, eta: Floats) -> Floats:
-        return np.exp(np.minimum(np.maximum(eta, -_FARTHEST), _FARTHEST))
+        return np.exp(np.clip(eta, -_FARTHEST, _FARTHEST))
 
     def likelihood(self, y: Floats, eta: Floats, extras: Floats) -> Likelihood:
         mean, power = self.mean(eta[0]), self.power
@@ -59,19 +59,24 @@ class Tweedie:
     def _unit_loss(self, ratios: Floats) -> Floats:
         """Return half the deviance of these targets from a mean of one."""
         logs = np.log(np.maximum(ratios, 1e-200))
-        loss = ratios * _box_cox(logs, 1 - self.power) - _box_cox(logs, 2 - self.power)
+        loss = ratios * _box_cox(ratios, logs, 1 - self.power)
+        loss -= _box_cox(ratios, logs, 2 - self.power)
         return np.maximum(loss, 0)
 
     def deviations(self, eta: Floats) -> Floats:
+        return self._deviations(self.mean(eta))
+
+    def _deviations(self, mean: Floats) -> Floats:
         """The quantum keeps one rare event from being a large residual."""
-        return (self.mean(eta) + self.quantum) ** (self.power / 2)
+        return (mean + self.quantum) ** (self.power / 2)
 
     def residuals(self, y: Floats, eta: Floats) -> Floats:
         """Pearson's residual is bounded below the mean, so there the deviance's is taken."""
         mean = self.mean(eta)
         ratios = np.maximum(y[:, 0], 0) / mean
-        relative = np.where(ratios > 1, ratios - 1, -np.sqrt(2 * self._unit_loss(ratios)))
-        return np.where(self.admits(y[:, 0]), relative * mean / self.deviations(eta), -np.inf)
+        below = np.minimum(ratios, 1)
+        relative = ratios - below - np.sqrt(2 * self._unit_loss(below))
+        return np.where(self.admits(y[:, 0]), relative * mean / self._deviations(mean), -np.inf)
 
     def linearized(self, y: Floats) -> Floats:
         return np.log(np.maximum(y[:, 0], 0) + self.quantum / 2)
@@ -90,5 +95,7 @@ class Tweedie:
         return float(loss - has_intercept * weight * self._unit_loss(total / weight))
 
 
-def _box_cox(logs: Floats, power: float) -> Floats:
+def _box_cox(values: Floats, logs: Floats, power: float) -> Floats:
+    if power == 1:
+        return values - 1
     return np.expm1(power * logs) / power if power else logs

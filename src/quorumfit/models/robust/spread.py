@@ -1,13 +1,11 @@
 """How far out the shards' samples lie, and the limits of leverage that follow from that."""
 
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.linalg import null_space
-from scipy.special import chdtri
 
 from quorumfit.contracts import Flags, Floats
 from quorumfit.models.design import Design
@@ -17,7 +15,8 @@ from quorumfit.models.robust.cut import CELLS, N_BINS, RARE_CELLS, cut
 from quorumfit.models.robust.leverage import TAIL, Limits
 from quorumfit.models.screens import require, require_finite
 from quorumfit.numerics.histograms import count_cells
-from quorumfit.numerics.quantiles import middle, weighted_median
+from quorumfit.numerics.quantiles import weighted_median
+from quorumfit.numerics.usual import are_usual, normal_limits
 
 #: Added to the correlations, so that a nearly exact relation between columns makes no row far.
 _LEAST_VARIANCE = 1e-4
@@ -53,25 +52,15 @@ def central_rows(sample: Chunk, design: Design, tied: Flags) -> tuple[Chunk, Spr
     mean = np.zeros(len(design))
     if len(sample.z):
         squares = np.square(np.subtract(sample.z, design.middle, order="F"))
-        for_sum, for_peak = _normal_limits(max(len(tied), 1))
-        sample = sample.take(_usual(sample.leverage, *for_sum) & _usual(squares.max(1), *for_peak))
+        for_sum, for_peak = normal_limits(max(len(tied), 1))
+        sample = sample.take(
+            are_usual(sample.leverage, *for_sum) & are_usual(squares.max(1), *for_peak)
+        )
         mean = design.rmatvec(sample, np.full(len(sample.z), 1 / max(len(sample.z), 1)))
     # A few wild cells leave an even dummy short of a tie, and its ones are still no cluster.
     measured = ~tied & (3 * (sample.z == design.middle).sum(axis=0)[1:] <= len(sample.z))
     sample, axes = without_clusters(sample, design, measured)
     return sample, Spread(counts.astype(np.float32), mean, axes)
-
-
-def _usual(squares: Floats, rare: float, median: float) -> Flags:
-    """Flag the squares within twice the normal's `rare` one, or more if the typical one is more."""
-    return squares <= 2 * rare * max(1.0, float(middle(np.sort(squares))) / median)
-
-
-@cache
-def _normal_limits(n_numbers: int) -> tuple[list[float], list[float]]:
-    """Return the 99.9% and 50% points of a normal row's sum of squares, and of its largest."""
-    shares = np.array([1 - 1e-3, 0.5])
-    return chdtri(n_numbers, 1 - shares).tolist(), chdtri(1, 1 - shares ** (1 / n_numbers)).tolist()
 
 
 def agreed_limits(
@@ -99,7 +88,7 @@ def agreed_limits(
         # A shard that is itself far out must not move the mean by more than its rows move a count.
         means = np.array([one.mean for one in spreads])
         typical = weighted_median(means, weights)
-        most = np.sqrt(2 * _normal_limits(len(tied))[0][0])
+        most = np.sqrt(2 * normal_limits(len(tied))[0][0])
         mean = weights @ means.clip(typical - most, typical + most) / weights.sum()
         axes = agreed_axes(axes, np.repeat(weights, [len(one.axes) for one in spreads]), mean, gram)
     directions = axes @ covariance.T
@@ -108,7 +97,7 @@ def agreed_limits(
     if len(axes):  # A cluster is judged as such, and its rows' distances are those within it.
         whitener = whitener @ null_space(directions @ whitener)
     rank = whitener.shape[1]
-    distance = np.sqrt(2 * _normal_limits(rank)[0][0] / rank) if rank else np.inf
+    distance = np.sqrt(2 * normal_limits(rank)[0][0] / rank) if rank else np.inf
     ellipsoid = gram[0, : design.width].copy(), whitener, float(distance)
     return Limits(cells, TAIL, axes, directions, *ellipsoid, np.zeros(len(design)))
 

@@ -48,8 +48,10 @@ class Sums:
     def pooled(cls, parts: Sequence["Sums"], weights: Floats) -> "Sums":
         if len(parts) == 1:
             return parts[0]
-        fields = zip(*([*vars(part).values()][:-1] for part in parts), strict=True)
-        return cls(*(np.tensordot(weights / weights.sum(), field, 1) for field in fields))
+        shares, names = weights / weights.sum(), vars(parts[0]).keys() - {"sites"}
+        return cls(
+            **{name: np.tensordot(shares, [vars(one)[name] for one in parts], 1) for name in names}
+        )
 
 
 def centered(moments: Floats, squares: Floats) -> tuple[Floats, Floats, Floats]:
