@@ -148,3 +148,16 @@ def test_a_scatter_of_files_or_dask_names_the_site_and_is_saved(cloud, tmp_path)
     for source in (table, tmp_path / "t.parquet", dd.from_pandas(table, npartitions=3)):
         qf.save(qf.RobustCovariance().fit(source, shards="site"), tmp_path / "model.qf")
         assert [int(name) for name in rejected(qf.load(tmp_path / "model.qf"))] == [7]
+
+
+@pytest.mark.parametrize("share", [0.6, 0.8])
+@pytest.mark.parametrize(("n_sites", "site_rows"), [(12, 400), (1_000, 30)])
+@pytest.mark.parametrize("estimator", [qf.RobustGLM, qf.RobustRegression])
+def test_sites_of_nothing_but_zeros_do_not_outvote_the_only_ones_that_vary(
+    estimator, n_sites, site_rows, share
+):
+    rng, site = np.random.default_rng(0), np.arange(n_sites).repeat(site_rows)
+    X = rng.normal(size=(len(site), 3))
+    y = rng.poisson(2 * np.exp(0.3 * X[:, 0])) * (site >= share * n_sites)
+    model = estimator().fit(X, y, shards=site)
+    assert model.predict(X).sum() == pytest.approx(y.sum(), rel=0.01)

@@ -26,12 +26,14 @@ class Counts:
         bins = np.flatnonzero(table != 0)
         return cls(bins.astype(np.min_scalar_type(table.size)), table.take(bins))
 
+    def first_layer(self, shape: tuple[int, ...]) -> float:
+        return float(self.values[: self.bins.searchsorted(math.prod(shape[1:]))].sum())
+
     def screen(self, shape: tuple[int, ...], weight: float) -> None:
         require_finite(self.values, (len(self.bins),), "histogram")
         is_placed = self.bins.dtype.kind == "u" and self.bins.max(initial=0) < math.prod(shape)
         require(is_placed, "its histogram is misshapen")
-        first_layer = self.values[: self.bins.searchsorted(math.prod(shape[1:]))]
-        adds_up = self.values.min(initial=0) >= 0 and first_layer.sum() <= weight
+        adds_up = self.values.min(initial=0) >= 0 and self.first_layer(shape) <= weight
         require(adds_up, "its histogram does not add up")
 
 

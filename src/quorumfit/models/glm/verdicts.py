@@ -32,6 +32,8 @@ _NOISIEST = 2.0
 _STUCK_ROWS, _STUCK = 10, 1 / 30
 #: The log likelihood ratio from which a shard's slopes are taken for the usual ones, reversed.
 _REVERSED = 4.0
+#: The kept shards hold this share of the rows at no atom. It is small, as faults can make most.
+_FEWEST_OTHERS = 0.2
 
 
 class Moments(NamedTuple):
@@ -62,13 +64,13 @@ def judge_residuals(
             whole, target.each(lambda s: s.squares), whole.informations[:, 0, 0], expected, loudest
         ),
     )
-    weighting: Any = target.estimate.weighting
+    weighting: Any = target.asked
     sound = (
         2 * target.each(lambda sums: weighting.n_fitting(sums.table.bins, sums.table.values))
         > sizes.n_rows
     )
     rules = _rules(problem, target, sizes, CLEAR)
-    return agreeing_residuals(
+    kept = agreeing_residuals(
         parts,
         problem.settings.has_log_link,
         sizes.n_rows,
@@ -77,6 +79,13 @@ def judge_residuals(
         before,
         *rules,
     )
+    n_others = target.each(lambda sums: sums.table.first_layer(weighting.table_shape))
+    return kept | leaves_only_atoms(problem, n_others, kept)
+
+
+def leaves_only_atoms(problem: Problem, n_others: Floats, kept: Flags) -> bool:
+    """Shards whose targets are all zero agree perfectly, and know nothing of the other rows."""
+    return bool(len(problem.ties.atoms) and n_others @ kept < _FEWEST_OTHERS * n_others.sum())
 
 
 def _rules(problem: Problem, target: Target, sizes: Sizes, slack: float) -> tuple[bool, float]:
@@ -105,6 +114,8 @@ def agreeing_residuals(
         typical = float(weighted_median(observed / usual, weights * (n > 0) + 1e-300))
         if not views:
             is_stuck = (observed < _STUCK**2 * typical) & (n >= _STUCK_ROWS) & (squares > n / 4)
+            # If most shards are flat, rounding would choose. Bundles are tested for lies alone.
+            is_stuck &= typical > _STUCK**2 and slack < np.inf
         # A noisy site pulls harder by chance, and is not for that reason wrong.
         least = most * max(typical, 0.5)
         sizes = n * usual

@@ -49,9 +49,8 @@ class Population(NamedTuple):
         errors = 1 / np.maximum(precisions, 1e-200)
         totals, offsets = self.variance + errors, (levels - self.center) * (precisions > 0)
         most = _USUAL * np.sqrt(totals)
-        return offsets - errors / totals * offsets.clip(
-            -most, most
-        ), self.variance * errors / totals
+        shrinkage = errors / totals
+        return offsets - shrinkage * offsets.clip(-most, most), self.variance * shrinkage
 
     def absurd(self, levels: Floats, precisions: Floats, negligible: float) -> Flags:
         """Flag the levels that lie past a gap, taking all to differ by `negligible` at least."""

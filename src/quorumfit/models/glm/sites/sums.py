@@ -23,7 +23,7 @@ Entry = Callable[[int, int], Floats]
 class SiteSums:
     """Arrays whose first axis is by site. A rejected site is described like any other."""
 
-    weights: Floats  # (n_sites, 3): of its rows, of those that fit, and their robust weight
+    weights: Floats  # (n_sites, 4): of its rows, of those that fit, the robust one, and off atoms
     #: If there are bundles. For each predictor, the products of 1, the numbers that sites are
     #: compared on, the fitted value and the residual, all in scales of the noise.
     moments: Floats | None
@@ -37,7 +37,7 @@ class SiteSums:
         n_sites, count, size = len(self.weights), estimate.family.n_predictors, problem.n_moments
         has_levels = problem.settings.site_effects
         for array, is_wanted, shape in (
-            (self.weights, True, (3,)),
+            (self.weights, True, (4,)),
             (self.moments, size > 0, (count, size, size)),
             (self.levels, has_levels, (count,)),
             (self.precisions, has_levels, (count,)),
@@ -91,7 +91,10 @@ class SiteAdder:
             weighting = self._estimate.weighting
             fits = weighting.outlyingness(judged.rows, judged.allowed) <= weighting.cutoff
             fitting = runs.sum(chunk.weights * fits)
-        add(chunk, weights=np.column_stack([runs.sum(chunk.weights), fitting, totals]))
+        n_others = n_rows = runs.sum(chunk.weights)
+        if len(atoms := self._problem.ties.atoms):
+            n_others = runs.sum(chunk.weights * ~np.isin(judged.rows.y[:, 0], atoms))
+        add(chunk, weights=np.column_stack([n_rows, fitting, totals, n_others]))
         if self._problem.n_moments:
             moments = [
                 self._moments(rebased, runs, judged, likelihood, weights, a) for a in range(last)
@@ -170,7 +173,9 @@ class SiteAdder:
         is_cluster = (n_counted > has_levels) & (shares == 1)
         if self._is_audit:
             clusters = (own_pulls := pulls[is_cluster]).T @ own_pulls
-            means = get("means") / np.maximum(get("weights")[:, 2:], 1e-300) if has_levels else None
+            means = (
+                get("means") / np.maximum(get("weights")[:, 2:3], 1e-300) if has_levels else None
+            )
         sums = SiteSums(
             get("weights"),
             get("moments"),

@@ -15,6 +15,7 @@ from quorumfit.models.glm.verdicts import (
     agreeing_labels,
     agreeing_residuals,
     label_slack,
+    leaves_only_atoms,
 )
 from quorumfit.models.robust.quadratics import Quadratics
 from quorumfit.models.robust.shrinkage import Population
@@ -64,6 +65,7 @@ class Sites:
                 moments, weights[is_tested], before[is_tested], targets[0]
             )
         kept &= ~self.absurd
+        kept |= leaves_only_atoms(self._problem, weights[:, 3], kept)
         self._n_rejections += before & ~kept
         kept = np.where(n_rows > 0, kept & (self._n_rejections < MOST_REJECTIONS), before)
         self.kept = kept if n_rows[kept].any() else np.ones(len(kept), dtype=bool)
@@ -89,7 +91,7 @@ class Sites:
             [Quadratics.of(one[:, terms][:, :, terms], one[:, -1, terms], ridge) for one in stacks]
             for terms, ridge in zip(views, (own_ridge / 4, own_ridge), strict=False)
         ]
-        n_rows, n_fitting, counts = weights.T
+        n_rows, n_fitting, counts, _ = weights.T
         seeks_bloc = not first.has_long_tails
         if settings.is_numeric:
             parts = [Moments(own[0], stacks[0][:, -1, -1], counts) for own in models]
