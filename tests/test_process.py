@@ -1,5 +1,6 @@
 """What a fit shares with its process and machine: BLAS, children, compiled kernels, the locale."""
 
+import gc
 import importlib.util
 import multiprocessing
 import os
@@ -10,6 +11,7 @@ import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
+import numba
 import numpy as np
 import pandas as pd
 import pytest
@@ -19,6 +21,7 @@ from support import line
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import quorumfit as qf
+from quorumfit.numerics import tiles
 
 
 def blas_threads():
@@ -111,6 +114,26 @@ def test_a_damaged_cache_is_compiled_over(load, size):
     for n_hits in (0, 1):
         double = load()
         assert (double(2), double.stats.cache_hits.total()) == (4, n_hits)
+
+
+@pytest.mark.parametrize("is_collecting", [True, False])
+def test_compiling_leaves_the_garbage_collector_as_it_found_it(is_collecting):
+    padded = numba.njit(tiles.padded.py_func)
+    (gc.enable if is_collecting else gc.disable)()
+    try:
+        assert padded(9) == 16
+        assert gc.isenabled() == is_collecting
+        with pytest.raises(numba.TypingError):
+            padded("text")
+        assert gc.isenabled() == is_collecting
+    finally:
+        gc.enable()
+
+
+def test_a_users_generated_function_still_compiles():
+    generated = eval("lambda x: 2 * x", {})
+    assert generated.__module__ is None
+    assert numba.njit(generated)(2) == 4
 
 
 def test_a_cache_that_cannot_be_written_stops_nothing(load):

@@ -8,7 +8,7 @@ from quorumfit.numerics.incomplete import fill_row
 from quorumfit.numerics.standardize import FAST_MATH
 
 
-@kernel(fastmath=FAST_MATH, error_model="numpy")
+@kernel(fastmath=FAST_MATH)
 def cell_residuals(
     z: Floats,
     unusable: Flags,

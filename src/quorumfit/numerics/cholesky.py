@@ -15,7 +15,7 @@ from quorumfit.numerics.standardize import FAST_MATH, LARGEST
 ALIAS_TOLERANCE = 1e-12
 
 
-@kernel(fastmath=FAST_MATH, error_model="numpy")
+@kernel(fastmath=FAST_MATH)
 def factor(
     gram: Floats, ridge: Floats, floor: Floats, order: NDArray[np.intp], root: Floats
 ) -> int:
@@ -44,7 +44,7 @@ def factor(
     return rank
 
 
-@kernel(fastmath=FAST_MATH, error_model="numpy")
+@kernel(fastmath=FAST_MATH)
 def solve(root: Floats, order: NDArray[np.intp], right: Floats, answer: Floats) -> None:
     """Solve with `factor`'s root. Aliases, and terms outside `order`, come out as zero."""
     size, work = np.uintp(len(order)), np.empty(len(order))

@@ -1,5 +1,6 @@
 """How every kernel is compiled."""
 
+import gc
 import hashlib
 import logging
 import pickle
@@ -21,8 +22,9 @@ _COMPILING = "quorumfit is compiling its kernels for this machine. That takes so
 
 def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     """Compile without the GIL, and keep the result on disk if any cache folder is writable."""
-    # No kernel is called from C, and the wrapper for that takes a tenth of the compile time.
-    options |= {"nogil": True, "no_cfunc_wrapper": True}
+    # Each of these saves a tenth of the compile time: no kernel is called from C, and Numba
+    # compiles NumPy's functions anew for each set of options. Division by zero is as in NumPy.
+    options |= {"nogil": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
 
     def decorate(function: Callable[..., Any]) -> Any:
         compiled = numba.njit(**options)(function)
@@ -33,26 +35,41 @@ def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     return decorate
 
 
-class _Notice(event.Listener):
-    """Says once why the program waits, if compiling goes on for longer than a moment."""
+class _Watch(event.Listener):
+    """Says once why the program waits, if compiling goes on for longer than a moment.
+
+    The garbage collector rests while a kernel compiles. Numba's many short-lived objects would set
+    off full collections, which take an eighth of the time.
+    """
 
     def __init__(self) -> None:
-        self._started: list[float] = []
-        self._seconds = 0.0
+        self._depth = 0  # A kernel's callees compile within it, and Numba's lock admits one thread.
+        self._started = self._seconds = 0.0
+        self._was_collecting = False
 
     def on_start(self, compilation: Any) -> None:
-        if compilation.data["dispatcher"].py_func.__module__.startswith("quorumfit."):
-            self._started.append(time.perf_counter())
+        self._depth += _is_ours(compilation)
+        if _is_ours(compilation) and self._depth == 1:
+            self._started, self._was_collecting = time.perf_counter(), gc.isenabled()
+            gc.disable()
 
     def on_end(self, compilation: Any) -> None:
-        if compilation.data["dispatcher"].py_func.__module__.startswith("quorumfit."):
-            seconds = time.perf_counter() - self._started.pop()
-            before, self._seconds = self._seconds, self._seconds + seconds * (not self._started)
+        self._depth -= _is_ours(compilation)
+        if _is_ours(compilation) and self._depth == 0:
+            if self._was_collecting:
+                gc.enable()
+            before = self._seconds
+            self._seconds += time.perf_counter() - self._started
             if before < _PATIENCE <= self._seconds:
                 logging.getLogger("quorumfit").warning(_COMPILING)
 
 
-event.register("numba:compile", _Notice())
+def _is_ours(compilation: Any) -> bool:
+    module = compilation.data["dispatcher"].py_func.__module__  # None, for generated functions.
+    return str(module).startswith("quorumfit.")
+
+
+event.register("numba:compile", _Watch())
 
 
 class _Cache(caching.FunctionCache):

@@ -10,7 +10,7 @@ from quorumfit.numerics.products import add_gram, add_transposed, multiply
 from quorumfit.numerics.scales import biweight_radius, select
 
 
-@kernel(error_model="numpy")
+@kernel()
 def concentrate(
     z: Floats,
     codes: NDArray[np.int32],

@@ -16,7 +16,7 @@ _READMIT = 2.326
 TIES = 1 + 1e-7
 
 
-@kernel(error_model="numpy")
+@kernel()
 def concentrate(
     points: Floats, ridge: Floats, n_core: int, core_quantile: float, keep: Flags
 ) -> None:
@@ -48,7 +48,7 @@ def concentrate(
             break
 
 
-@kernel(error_model="numpy")
+@kernel()
 def _cubed(inverse_dof: float, quantile: float) -> float:
     """Return a quantile of chi-square over its mean, as Wilson and Hilferty approximate it."""
     variance = 2 / 9 * inverse_dof
@@ -56,7 +56,7 @@ def _cubed(inverse_dof: float, quantile: float) -> float:
     return root * root * root
 
 
-@kernel(fastmath=FAST_MATH, error_model="numpy")
+@kernel(fastmath=FAST_MATH)
 def whiten(points: Floats, ridge: Floats, keep: Flags, images: Floats, lengths: Floats) -> int:
     """Fit a mean and a regular covariance to the kept points, and return their number.
 

@@ -13,7 +13,7 @@ NEAR, IN_A_TAIL = -1, -2
 _MOST = 0.8
 
 
-@kernel(fastmath=FAST_MATH, error_model="numpy")
+@kernel(fastmath=FAST_MATH)
 def find_far_cells(
     z: Floats,
     leverage: Floats,
@@ -46,7 +46,7 @@ def find_far_cells(
                     columns[i], excess[i] = j - 1, offset / limits[j]
 
 
-@kernel(error_model="numpy")
+@kernel()
 def find_distant(
     z: Floats,
     leverage: Floats,

@@ -18,7 +18,7 @@ _N_BLURS = 4
 _LOG_2 = float(np.log(2))
 
 
-@kernel(fastmath=FAST_MATH, error_model="numpy")
+@kernel(fastmath=FAST_MATH)
 def _add(sizes: Floats, weights: Floats, strata: NDArray[np.intp], counts: Floats) -> None:
     """Add signed sizes to `counts[stratum, is positive]`, and overwrite them and `strata`.
 
@@ -42,7 +42,7 @@ def _add(sizes: Floats, weights: Floats, strata: NDArray[np.intp], counts: Float
         counts[stratum, side, lower + np.uintp(1)] += upper_share
 
 
-@kernel(error_model="numpy")
+@kernel()
 def count_cells(cells: Floats, center: Floats, counts: Floats) -> None:
     """Add each column's distances from its centre to `counts[column, is above]`, but no zeros."""
     sizes = np.empty(len(cells))
@@ -54,7 +54,7 @@ def count_cells(cells: Floats, center: Floats, counts: Floats) -> None:
         _add(sizes, weights, columns, counts)
 
 
-@kernel(error_model="numpy")
+@kernel()
 def count_residuals(
     residuals: Floats,
     scales: Floats,
@@ -84,7 +84,7 @@ def count_residuals(
         _add(sizes, shares, strata, counts)
 
 
-@kernel(error_model="numpy")
+@kernel()
 def rescaled(counts: Floats, ratios: Floats) -> Floats:
     """Restate each stratum's histograms in a unit that is so many times as large."""
     moved = np.zeros(counts.shape)
@@ -101,7 +101,7 @@ def rescaled(counts: Floats, ratios: Floats) -> Floats:
     return moved
 
 
-@kernel(error_model="numpy")
+@kernel()
 def find_collapse(counts: Floats, keep: float, width: int, drop: float) -> tuple[float, bool]:
     """Return the place, in bins, at which honest sizes end, and whether any row lies past it.
 
@@ -144,7 +144,7 @@ def find_collapse(counts: Floats, keep: float, width: int, drop: float) -> tuple
     return end + _margin(rate), False
 
 
-@kernel(error_model="numpy")
+@kernel()
 def _hazard(seen: Floats, exposed: Floats, b: int, width: int) -> float:
     """Return the rate in the window that ends at bin b, widened until it holds enough rows."""
     least, back = min(_ROWS_FOR_A_RATE, seen[N_BINS] / 4), max(b - width, 0)
@@ -156,13 +156,13 @@ def _hazard(seen: Floats, exposed: Floats, b: int, width: int) -> float:
     return count / (count + 1) * count / (exposed[b] - exposed[back])
 
 
-@kernel(error_model="numpy")
+@kernel()
 def _margin(rate: float) -> float:
     """Return the bins past the last row at which one more would be a significant collapse."""
     return min(max(_SIGNIFICANT / 2 / (rate + 1e-9), 3.0), 20.0)
 
 
-@kernel(error_model="numpy")
+@kernel()
 def _thinnest(counts: Floats, start: int, stop: int, margin: float) -> float:
     """Return the emptiest place in a window; in a true gap, as far in as is safe."""
     best, least = start, np.inf
@@ -180,7 +180,7 @@ def _next_row(counts: Floats, b: int) -> int:
     return b
 
 
-@kernel(error_model="numpy")
+@kernel()
 def truncated_scales(
     counts: Floats, share: float, unit: float, limit: float, scales: Floats, n_rows: Floats
 ) -> None:

@@ -51,7 +51,7 @@ def fill_by_factors(
         row[gaps] = mean[gaps] + own @ np.linalg.solve(whole - own.T @ scaled[gaps], pull)
 
 
-@kernel(error_model="numpy")
+@kernel()
 def fill_rows(
     rows: Floats,
     unusable: Flags,
@@ -71,7 +71,7 @@ def fill_rows(
                     correction[gaps[a], gaps[b]] += weights[i] * block[a, b]
 
 
-@kernel(fastmath=FAST_MATH, error_model="numpy")
+@kernel(fastmath=FAST_MATH)
 def fill_row(
     row: Floats,
     unusable: Flags,

@@ -11,7 +11,7 @@ HUGE = 1e80
 _TILE = 264
 
 # Sums may be reordered, so that they vectorise; NaN and infinity keep their meaning.
-_kernel = kernel(fastmath={"reassoc", "contract"}, error_model="numpy")
+_kernel = kernel(fastmath={"reassoc", "contract"})
 
 
 @kernel()

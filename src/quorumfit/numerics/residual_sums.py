@@ -10,7 +10,7 @@ from quorumfit.numerics.standardize import FAST_MATH
 _FARTHEST_ROUNDING = 1e18
 
 
-@kernel(fastmath=FAST_MATH, error_model="numpy")
+@kernel(fastmath=FAST_MATH)
 def ramps(xs: Floats, knots: Floats, values: Floats, growth: float) -> Floats:
     """Interpolate between a few knots, and go on past the last at the rate `growth`.
 
@@ -27,7 +27,7 @@ def ramps(xs: Floats, knots: Floats, values: Floats, growth: float) -> Floats:
     return out
 
 
-@kernel(fastmath=FAST_MATH, error_model="numpy")
+@kernel(fastmath=FAST_MATH)
 def raise_to_rounding(scales: Floats, leverage: Floats, resolution: float) -> None:
     """Raise each scale to the rounding error of its row, which is `resolution` at the centre."""
     for i in range(len(scales)):
@@ -35,7 +35,7 @@ def raise_to_rounding(scales: Floats, leverage: Floats, resolution: float) -> No
         scales[i] = max(scales[i], resolution * np.sqrt(1 + own))
 
 
-@kernel(fastmath=FAST_MATH, error_model="numpy")
+@kernel(fastmath=FAST_MATH)
 def add_weighted_sums(
     eligible: Floats, robust: Floats, losses: Floats, scores: Floats, scales: Floats, sums: Floats
 ) -> None:
@@ -54,7 +54,7 @@ def add_weighted_sums(
         sums[at] += value
 
 
-@kernel(fastmath=FAST_MATH, error_model="numpy")
+@kernel(fastmath=FAST_MATH)
 def calibration_sums(
     curvatures: Floats, fitted: Floats, residuals: Floats, weights: Floats, scales: Floats
 ) -> Floats:

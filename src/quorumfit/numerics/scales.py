@@ -40,7 +40,7 @@ def select(values: Floats, rank: int) -> float:
         low = equal
 
 
-@kernel(fastmath=FAST_MATH, error_model="numpy")
+@kernel(fastmath=FAST_MATH)
 def biweight_radius(sizes: Floats, weights: Floats, lost: float, start: float) -> float:
     """Return the c at which Σ weight·ρ(size / c) = lost, for the biweight ρ that rises to one.
 
@@ -60,7 +60,7 @@ def biweight_radius(sizes: Floats, weights: Floats, lost: float, start: float) -
     return radius
 
 
-@kernel(error_model="numpy")
+@kernel()
 def net_radius(ordered: Floats, weights: Floats, needed: float) -> float:
     """Return the least residual size within which lies a weight of `needed`, net of chance.
 
@@ -79,7 +79,7 @@ def net_radius(ordered: Floats, weights: Floats, needed: float) -> float:
     return ordered[-1]
 
 
-@kernel(error_model="numpy")
+@kernel()
 def interpolate(x: float, xs: Floats, ys: Floats) -> float:
     """Evaluate the piecewise linear function through (xs, ys), which is level beyond its ends."""
     low, high = 0, len(xs) - 1
@@ -96,7 +96,7 @@ def interpolate(x: float, xs: Floats, ys: Floats) -> float:
     return ys[low] + (ys[high] - ys[low]) * (x - xs[low]) / (xs[high] - xs[low])
 
 
-@kernel(error_model="numpy")
+@kernel()
 def chance_density(sizes: Floats, below: Floats, scale: float) -> float:
     """Return the weight per scale of the rows that land near a fit by chance.
 
@@ -110,7 +110,7 @@ def chance_density(sizes: Floats, below: Floats, scale: float) -> float:
     return least
 
 
-@kernel(error_model="numpy")
+@kernel()
 def inlier_scale(sizes: Floats, below: Floats, start: float) -> float:
     """Return the normal scale of the residuals near zero, which outliers do not inflate.
 

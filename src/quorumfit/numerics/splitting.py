@@ -13,7 +13,7 @@ _STALLED = 0.015
 _NORMAL_PULL = 0.8
 
 
-@kernel(fastmath=FAST_MATH, error_model="numpy")
+@kernel(fastmath=FAST_MATH)
 def split(points: Floats, weights: Floats, n_skewed: int, directions: Floats) -> None:
     """Find directions that part centred, whitened points (the columns) into two groups.
 

@@ -18,7 +18,7 @@ _AHEAD, _MOST_FETCHED = np.uintp(24), 64
 _LINE = 8  # cells in a line of the cache
 
 
-@kernel(fastmath=FAST_MATH, error_model="numpy")
+@kernel(fastmath=FAST_MATH)
 def standardize(
     numbers: NDArray[np.floating],
     rows: NDArray[np.intp],
@@ -66,7 +66,7 @@ def standardize(
                     z[t, j] = 0.0
 
 
-@kernel(error_model="numpy")
+@kernel()
 def gather_sides(
     rows: NDArray[np.intp],
     all_codes: NDArray[np.int32],

@@ -131,7 +131,7 @@ def _set_evidence(
     parts[_COUNTS] = shifts[0] < 0, shifts[0] >= 0, misses > weighting.tolerance + doubt / scales
 
 
-@kernel(error_model="numpy")
+@kernel()
 def _trial_moves(
     shifts: Floats, doubts: Floats, scales: Floats, tolerance: float
 ) -> tuple[Floats, Floats]:

@@ -241,7 +241,7 @@ class LabelWeighting:
             _count_labels(own, rows.y[:, 0] == label, weights, counts)
 
 
-@kernel(error_model="numpy")
+@kernel()
 def _count_labels(logits: Floats, is_label: Flags, weights: Floats, counts: Floats) -> None:
     for i in range(len(logits)):
         place = (logits[i] / (abs(logits[i]) + _KNEE) + 1) * (N_LOGITS / 2 - 1e-9)
