@@ -9,7 +9,9 @@ from numpy.testing import assert_allclose
 from support import line
 
 import quorumfit as qf
+from quorumfit.contracts import BadReply
 from quorumfit.data import bundles
+from quorumfit.models.glm.sums import Counts
 from quorumfit.rounds.quorum import MOST_POLLED
 
 K, ROWS = 2 * MOST_POLLED, 40
@@ -53,6 +55,23 @@ def test_shards_are_polled_by_their_rows(asked):
     assert_allclose([model.intercept_, *model.coef_], [1, 2, -1], atol=0.03)
 
 
+def test_a_poll_without_a_majority_goes_on_to_all_shards(monkeypatch):
+    """The shards that fail are a minority, but so large that the poll takes few others."""
+    monkeypatch.setattr(bundles, "MANY_SITES", K)
+    shard = np.repeat(np.arange(K), np.where(np.arange(K) < K // 3, 10 * ROWS, ROWS))
+
+    def fail(compute, key, turn):
+        if key < K // 3:
+            raise OSError("The disk is gone.")
+        return compute()
+
+    sabotage(monkeypatch, fail)
+    with pytest.warns(qf.QuorumWarning):
+        model = qf.RobustRegression(engine=1).fit(*line(len(shard)), shards=shard)
+    assert ((model.shards_.status == "failed") == (np.arange(K) < K // 3)).all()
+    assert_allclose([model.intercept_, *model.coef_], [1, 2, -1], atol=0.03)
+
+
 def test_a_covariance_keeps_the_rows_of_shards_that_were_not_polled(asked):
     X = np.random.default_rng(0).normal(size=(K * ROWS, 3))
     X[SHARD % 4 == 0] += 12
@@ -64,3 +83,12 @@ def test_a_covariance_keeps_the_rows_of_shards_that_were_not_polled(asked):
 def test_the_papers_algorithm_hears_every_proposal(asked):
     qf.RobustRegression(refine=False, engine=1).fit(*line(K * ROWS), shards=SHARD)
     assert asked[2] == K
+
+
+def test_a_histogram_cannot_hide_rows_among_bins_out_of_order():
+    table = np.array([[1.0, 0, 90], [2, 3, 4]])
+    honest = Counts.of(table)
+    honest.screen(table.shape, weight=91)
+    order = [0, 2, 3, 4, 1]
+    with pytest.raises(BadReply):
+        Counts(honest.bins[order], honest.values[order]).screen(table.shape, weight=5)

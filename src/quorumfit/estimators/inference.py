@@ -114,11 +114,8 @@ class Inference:
         return self._wald(offsets, covariance)
 
     def _positions(self, name: str) -> Ints:
-        if (
-            name not in self._terms
-            and name not in self.names
-            and (expansion := expansion_of(self._schema))
-        ):
+        expansion = expansion_of(self._schema)
+        if expansion and name not in self._terms and name not in self.names:
             name = expansion.term_named(name)
         if name in self._terms:
             return self._terms[name]

@@ -1,7 +1,7 @@
 """Runs rounds on an engine, screens the replies, and remembers which shards let it down."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import count
 from pathlib import PurePath
@@ -68,19 +68,31 @@ class Quorum:
 
     def ask(self, question: Question[Answer], stage: str) -> Answers[Answer]:
         self.n_rounds += 1
-        is_poll = len(self._shards) > MOST_POLLED and getattr(question, "is_poll", False)
-        sizes = self._poll() if is_poll else {key: self.n_rows.get(key, 0) for key in self._shards}
-        replies = self._collect(question, {key: self._shards[key] for key in sizes}, stage)
-        failed = {key: self._shards[key] for key in replies if replies[key].status == "failed"}
-        if failed:
-            replies |= self._collect(question, failed, stage)
-        good = sorted(key for key in replies if replies[key].status == "ok")
+        sizes: dict[int, float] = {}
+        replies: dict[int, Reply] = {}
+        if len(self._shards) > MOST_POLLED and getattr(question, "is_poll", False):
+            sizes = self._poll()
+            replies = self._hear(question, sizes, stage)
+        # A poll can lack a majority by chance, so only all shards can show that there is none.
+        if 2 * len(_usable(replies)) <= len(sizes):
+            sizes = {key: self.n_rows.get(key, 0) for key in self._shards}
+            replies |= self._hear(question, [key for key in sizes if key not in replies], stage)
+            n_asked = len(self.labels)
+        else:
+            n_asked = len(sizes)
+        good = _usable(replies)
         for key, reply in replies.items():
             self._book(key, reply, stage)
-        if 2 * len(good) <= (n_asked := len(sizes if is_poll else self.labels)):
-            raise self._no_majority(replies, f"{len(good)} of {n_asked}", stage)
+        if 2 * len(good) <= n_asked:
+            raise self._no_majority(replies, len(good), stage)
         n_rows = np.array([sizes[key] for key in good], dtype=np.float64)
         return Answers(good, [replies[key].answer for key in good], n_rows, self.verified)
+
+    def _hear(self, question: Question[Any], keys: Iterable[int], stage: str) -> dict[int, Reply]:
+        """Ask some shards, and those that fail once more."""
+        replies = self._collect(question, {key: self._shards[key] for key in keys}, stage)
+        failed = {key: self._shards[key] for key in replies if replies[key].status == "failed"}
+        return replies | self._collect(question, failed, stage) if failed else replies
 
     def _poll(self) -> dict[int, float]:
         """Choose shards evenly by their rows, and say how many rows each one stands for.
@@ -142,7 +154,7 @@ class Quorum:
             return f"{type(error).__name__}: {error.strerror}: {PurePath(str(error.filename)).name}"
         return f"{type(error).__name__}: {error}"
 
-    def _no_majority(self, replies: dict[int, Reply], tally: str, stage: str) -> BaseException:
+    def _no_majority(self, replies: dict[int, Reply], n_good: int, stage: str) -> BaseException:
         errors = [reply.error for reply in replies.values()]
         common = len({type(error) for error in errors}) == 1 and errors[0]
         if common and not isinstance(common, BadReply | QuorumError):
@@ -151,9 +163,13 @@ class Quorum:
         if len(causes) > _MOST_CAUSES:
             causes[_MOST_CAUSES:] = [f"  and {len(causes) - _MOST_CAUSES:,} more"]
         return QuorumError(
-            f"Only {tally} shards gave a usable reply in the {stage} "
+            f"Only {n_good} of {len(self.labels)} shards gave a usable reply in the {stage} "
             "round, and a fit needs a majority. Mend or remove these:\n" + "\n".join(causes)
         )
+
+
+def _usable(replies: Mapping[int, Reply]) -> list[int]:
+    return sorted(key for key, reply in replies.items() if reply.status == "ok")
 
 
 def payload_bytes(message: Any) -> int:

@@ -193,7 +193,7 @@ class Audit:
 
         def count(some: slice, cells: Floats) -> Flags:
             places = np.flatnonzero(self.detector.wrong_or_missing(cells)[1])
-            (rows, columns) = np.divmod(places, n_columns)
+            rows, columns = np.divmod(places, n_columns)
             is_wrong = np.isfinite(cells.take(places))
             counts[0] += np.bincount(columns[is_wrong], minlength=n_columns)
             counts[1] += np.bincount(columns[~is_wrong], minlength=n_columns)

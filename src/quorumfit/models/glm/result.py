@@ -170,10 +170,8 @@ class _Closing:
 
     def _steadied(self, meat: Floats) -> Floats:
         """A fit hugs its own rows, so few cannot show their variances. Lend them the mean one."""
-        information = self.information
-        design = self._problem.design
-        settings = self._problem.settings
-        indicators = design.indicators
+        design, settings = self._problem.design, self._problem.settings
+        information, indicators = self.information, design.indicators
         middle = np.pad(design.middle, (0, len(design) - design.width))
         mean = meat[0, 0] / max(information[0, 0], 1e-300)
         share = min(2 * self._n_free / max(self._n_counted * self._copies, 1), 1)

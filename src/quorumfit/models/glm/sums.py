@@ -32,7 +32,7 @@ class Counts:
     def screen(self, shape: tuple[int, ...], weight: float) -> None:
         require_finite(self.values, (len(self.bins),), "histogram")
         is_placed = self.bins.dtype.kind == "u" and self.bins.max(initial=0) < math.prod(shape)
-        require(is_placed, "its histogram is misshapen")
+        require(is_placed and (self.bins[1:] > self.bins[:-1]).all(), "its histogram is misshapen")
         adds_up = self.values.min(initial=0) >= 0 and self.first_layer(shape) <= weight
         require(adds_up, "its histogram does not add up")
 

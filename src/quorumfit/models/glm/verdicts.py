@@ -65,10 +65,8 @@ def judge_residuals(
         ),
     )
     weighting: Any = target.asked
-    sound = (
-        2 * target.each(lambda sums: weighting.n_fitting(sums.table.bins, sums.table.values))
-        > sizes.n_rows
-    )
+    n_fitting = target.each(lambda sums: weighting.n_fitting(sums.table.bins, sums.table.values))
+    sound = 2 * n_fitting > sizes.n_rows
     rules = _rules(problem, target, sizes, CLEAR)
     kept = agreeing_residuals(
         parts,
