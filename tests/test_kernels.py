@@ -43,7 +43,7 @@ def test_mixed_squares_are_those_of_the_chosen_rows(n_rows, width, share):
 def test_rows_are_standardised_alike_in_any_layout_and_order(n_rows, width, dtype, order):
     rng = np.random.default_rng(n_rows)
     X = rng.normal(size=(n_rows, width)).astype(dtype, order)
-    (center, scale) = rng.uniform(1, 2, (2, width))
+    center, scale = rng.uniform(1, 2, (2, width))
     frame = Frame(center, scale, np.zeros(width, bool), np.empty(0), np.empty(0))
     block = Block(
         X, np.empty((n_rows, 0), np.int32), np.empty((n_rows, 0)), None, np.arange(n_rows)

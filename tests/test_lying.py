@@ -12,9 +12,10 @@ from support import parameters, rms
 import quorumfit as qf
 from benchmarks import attacks
 from quorumfit import datasets
+from quorumfit.contracts import BadReply
 from quorumfit.estimators import base
 from quorumfit.models.glm.start import Opinion, Proposal
-from quorumfit.models.glm.sums import Summary
+from quorumfit.models.glm.sums import Counts, Summary
 
 K, LIARS = 25, 10
 
@@ -95,3 +96,12 @@ def test_reversed_scores_cannot_drive_the_rounds_uphill_among_sites_that_differ(
         variety = rms(np.linalg.norm(trial.estimates[LIARS:] - trial.goal, axis=1))
         bound = variety * np.sqrt(LIARS / (K - 2 * LIARS))
         assert np.linalg.norm(parameters(model) - trial.goal) < bound
+
+
+def test_a_histogram_cannot_hide_rows_among_bins_out_of_order():
+    table = np.array([[1.0, 0, 90], [2, 3, 4]])
+    honest = Counts.of(table)
+    honest.screen(table.shape, weight=91)
+    order = [0, 2, 3, 4, 1]
+    with pytest.raises(BadReply):
+        Counts(honest.bins[order], honest.values[order]).screen(table.shape, weight=5)

@@ -9,9 +9,7 @@ from numpy.testing import assert_allclose
 from support import line
 
 import quorumfit as qf
-from quorumfit.contracts import BadReply
 from quorumfit.data import bundles
-from quorumfit.models.glm.sums import Counts
 from quorumfit.rounds.quorum import MOST_POLLED
 
 K, ROWS = 2 * MOST_POLLED, 40
@@ -83,12 +81,3 @@ def test_a_covariance_keeps_the_rows_of_shards_that_were_not_polled(asked):
 def test_the_papers_algorithm_hears_every_proposal(asked):
     qf.RobustRegression(refine=False, engine=1).fit(*line(K * ROWS), shards=SHARD)
     assert asked[2] == K
-
-
-def test_a_histogram_cannot_hide_rows_among_bins_out_of_order():
-    table = np.array([[1.0, 0, 90], [2, 3, 4]])
-    honest = Counts.of(table)
-    honest.screen(table.shape, weight=91)
-    order = [0, 2, 3, 4, 1]
-    with pytest.raises(BadReply):
-        Counts(honest.bins[order], honest.values[order]).screen(table.shape, weight=5)

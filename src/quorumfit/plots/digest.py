@@ -103,13 +103,8 @@ class _Lowest:
 def digest(model: Any, runs: Iterable[Run], with_cells: bool = False) -> Digest:
     """Score every row, in memory that does not grow with their number."""
     kind, rng = kind_of(model), np.random.default_rng(0)
-    size = int(
-        np.clip(
-            _MOST_CELLS // max(model.n_features_in_, len(model.schema_.design.features)),
-            200,
-            _MOST_ROWS,
-        )
-    )
+    width = max(model.n_features_in_, len(model.schema_.design.features))
+    size = int(np.clip(_MOST_CELLS // width, 200, _MOST_ROWS))
     samples, worst = [_Lowest(size) for _ in range(3)], _Lowest(_N_WORST)
     n_seen, counts = 0, np.zeros(3, np.int64)
     gaps: Counter[Hashable] = Counter()

@@ -68,22 +68,17 @@ class Quorum:
 
     def ask(self, question: Question[Answer], stage: str) -> Answers[Answer]:
         self.n_rounds += 1
-        sizes: dict[int, float] = {}
-        replies: dict[int, Reply] = {}
-        if len(self._shards) > MOST_POLLED and getattr(question, "is_poll", False):
-            sizes = self._poll()
-            replies = self._hear(question, sizes, stage)
+        is_poll = len(self._shards) > MOST_POLLED and getattr(question, "is_poll", False)
+        sizes = self._poll() if is_poll else self._sizes()
+        replies = self._hear(question, sizes, stage)
         # A poll can lack a majority by chance, so only all shards can show that there is none.
-        if 2 * len(_usable(replies)) <= len(sizes):
-            sizes = {key: self.n_rows.get(key, 0) for key in self._shards}
+        if is_poll and 2 * len(_usable(replies)) <= len(sizes):
+            is_poll, sizes = False, self._sizes()
             replies |= self._hear(question, [key for key in sizes if key not in replies], stage)
-            n_asked = len(self.labels)
-        else:
-            n_asked = len(sizes)
         good = _usable(replies)
         for key, reply in replies.items():
             self._book(key, reply, stage)
-        if 2 * len(good) <= n_asked:
+        if not is_poll and 2 * len(good) <= len(self.labels):
             raise self._no_majority(replies, len(good), stage)
         n_rows = np.array([sizes[key] for key in good], dtype=np.float64)
         return Answers(good, [replies[key].answer for key in good], n_rows, self.verified)
@@ -94,12 +89,15 @@ class Quorum:
         failed = {key: self._shards[key] for key in replies if replies[key].status == "failed"}
         return replies | self._collect(question, failed, stage) if failed else replies
 
+    def _sizes(self) -> dict[int, float]:
+        return {key: self.n_rows.get(key, 0) for key in self._shards}
+
     def _poll(self) -> dict[int, float]:
         """Choose shards evenly by their rows, and say how many rows each one stands for.
 
         A shard that may have overstated its size is no likelier to be chosen for that.
         """
-        keys, sizes = np.array([(key, self.n_rows.get(key, 0)) for key in self._shards]).T
+        keys, sizes = np.array([*self._sizes().items()]).T
         chances = sizes if self.verified else sizes > 0
         ends = np.cumsum(chances) * (MOST_POLLED / max(chances.sum(), 1))
         # Each equal stretch has a lot of its own, or shards that alternate could all be missed.

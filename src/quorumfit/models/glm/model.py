@@ -184,7 +184,7 @@ class GlmModel:
         descent = refinement.descent
         is_bundled = bool(self._layout.bundles)
         tallies: Any = {j: one.tally for j, one in zip(audits.shards, audits.values, strict=True)}
-        own_fits = self._own_fits(tallies)[: 0 if is_bundled else None]
+        own_fits = self._shard_thetas[:0] if is_bundled else self._own_fits(tallies)
         fit, check = result.conclude(self._audit, descent, audits, own_fits)
         if self._settings.site_effects:
             fit = with_site_effects(fit, descent)

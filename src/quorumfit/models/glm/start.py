@@ -13,9 +13,8 @@ from quorumfit.models.glm.newton import NormalEquations
 from quorumfit.models.glm.problem import Problem
 from quorumfit.models.glm.search import high_breakdown_fit
 from quorumfit.models.glm.sites.start import median_levels
-from quorumfit.models.knots import cell_limit
 from quorumfit.models.robust.leverage import Limits, Outskirts
-from quorumfit.models.robust.spread import Spread, central_rows
+from quorumfit.models.robust.spread import Spread, cell_limit, central_rows
 from quorumfit.models.robust.vote import Ballot
 from quorumfit.models.screens import require, require_finite, require_gram
 from quorumfit.numerics.histograms import N_BINS, count_cells

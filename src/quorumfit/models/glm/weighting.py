@@ -118,9 +118,8 @@ class ResidualWeighting:
         if len(self.ties.atoms):
             wide[np.isin(far.y[:, 0], self.ties.atoms)] = max(self.cutoff, _WIDE_MISS)
         without = _WORSE_FOR_ITS_CELLS * self.outlyingness(near, scales)
-        with np.errstate(
-            invalid="ignore"
-        ):  # A target that the family cannot have is left out anyway.
+        # A target that the family cannot have is left out anyway.
+        with np.errstate(invalid="ignore"):
             return self.outlyingness(far, scales) / np.maximum(wide + margins / scales, without)
 
     def slopes(self, weights: Floats) -> Floats | None:

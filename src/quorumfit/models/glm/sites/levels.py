@@ -162,12 +162,8 @@ def penalized(likelihood: Likelihood, rows: Rows, levels: Levels, runs: Runs) ->
     chances = rows.family.probabilities(rows.eta)
     # Over all classes, so that none is special. With two it is half the log of the information.
     share = (1 - 1 / len(chances)) / 2
-    pulls = (
-        share
-        * (1 - 2 * chances)
-        * chances
-        / runs.spread(np.where(weights < np.inf, variances, np.inf))
-    )
+    divisors = runs.spread(np.where(levels.weights > 0, variances, np.inf))
+    pulls = share * (1 - 2 * chances) * chances / divisors
     scores = likelihood.scores.copy()
     scores[: len(rows.eta)] += (pulls - chances * pulls.sum(axis=0))[1:]
     cost = share * np.log(np.maximum(levels.weights / 4 / variances, 1)).sum(axis=0) / weights
